@@ -12,6 +12,7 @@ LAYERS = {
     "aggregators": "fedjax_core.aggregators",
     "learning": "fedjax_core.learning",
 }
+SHARED = ("fedjax_core._util", "fedjax_core._xla")
 BANNED = ("aggregators", "learning", "pickle", "jax._src")
 
 
@@ -44,7 +45,10 @@ def problem_with(name: str, is_relative: bool, own: int) -> str | None:
         return "runs the wrong way: learning -> aggregators -> fedjax_core"
     if is_relative != (layer == own):
         return "must be relative within a package, and absolute between packages"
-    return "is private to another package" if layer < own and "._" in name else None
+    is_shared = any(is_within(name, package) for package in SHARED)
+    return (
+        "is private to another package" if layer < own and "._" in name and not is_shared else None
+    )
 
 
 def main() -> int:

@@ -15,13 +15,6 @@ from ._compression import (
 )
 from ._factory import AggregationFactory, wrap
 from ._mean import MeanFactory, UnweightedMeanFactory
-from ._privacy import (
-    DifferentiallyPrivateFactory,
-    PrivacyAccountant,
-    PrivateQuantileEstimationProcess,
-    calibrate_noise,
-    epsilon,
-)
 from ._robust import (
     BulyanFactory,
     CenteredClippingFactory,
@@ -51,6 +44,13 @@ from ._stacks import (
     secure_aggregator,
 )
 from ._sum import SumFactory
+from .privacy import (
+    DifferentiallyPrivateFactory,
+    PrivacyAccountant,
+    PrivateQuantileEstimationProcess,
+    calibrate_noise,
+    epsilon,
+)
 
 __all__ = [
     "AggregationFactory",

@@ -11,11 +11,12 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_float32, check_positive
 
 from ._checks import check_floating
 from ._factory import AggregationFactory, Disclosure, Output, Wrapper, call_text, check_is_factory
 from ._norms import clip_by_l2_norm, global_norm
-from ._settings import NORMS, check_estimator, check_float32, check_positive
+from ._settings import NORMS, check_estimator
 from ._sum import SUM
 
 Bound = float | Array | fc.EstimationProcess

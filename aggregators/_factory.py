@@ -76,7 +76,7 @@ class AggregationFactory(abc.ABC):
 
         It raises a `ValueError` with the reason if no epsilon holds for this factory.
         """
-        from ._privacy import PrivacyAccountant  # That package builds on this module.
+        from .privacy import PrivacyAccountant
 
         return PrivacyAccountant(
             self, sampling_rate=sampling_rate, sampling=sampling, population=population

@@ -9,6 +9,7 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_flags
 
 from ._checks import check_floating, check_total, check_value_type
 from ._factory import (
@@ -25,7 +26,6 @@ from ._factory import (
 )
 from ._leaves import cast_to
 from ._norms import widen
-from ._settings import check_flags
 from ._sum import SUM
 
 

@@ -1,9 +1,9 @@
 """Refuses a table by client that the device cannot hold, before it is made."""
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_count
 
 from ._leaves import bytes_of
-from ._settings import check_count
 
 
 def check_table_fits(who: str, population: int, row_type: fc.Type, remedy: str) -> None:

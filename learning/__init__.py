@@ -15,8 +15,7 @@ from ._algorithms import (
     server_yogi,
     stateful_client_work,
 )
-from ._comparison import Comparison, compare, compare_on_updates, flip_labels
-from ._compose import LearningProcess, compose
+from ._algorithms._fed_avg import fed_avg
 from ._evaluation import (
     ClientMetrics,
     Personalization,
@@ -24,13 +23,13 @@ from ._evaluation import (
     evaluate_clients,
     evaluate_personalization,
 )
-from ._fed_avg import fed_avg
-from ._local_training import local_training
-from ._model import Model, ModelOutput, ModelWeights, classifier
-from ._parts import Broadcaster, ClientResult, ClientWork, Finalizer, optimizer_finalizer
-from ._quantizing_broadcaster import quantizing_broadcaster
+from ._round._compose import LearningProcess, compose
+from ._round._local_training import local_training
+from ._round._parts import Broadcaster, ClientResult, ClientWork, Finalizer, optimizer_finalizer
+from ._round._quantizing_broadcaster import quantizing_broadcaster
 from ._runs import EarlyStopping, History, Run, load_weights, simulate
-from ._sweeps import Sweep, sweep
+from ._studies import Comparison, Sweep, compare, compare_on_updates, flip_labels, sweep
+from .models._model import Model, ModelOutput, ModelWeights, classifier
 
 __all__ = [
     "Broadcaster",

@@ -10,6 +10,7 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_positive
 
 from .._factory import (
     AggregationFactory,
@@ -23,7 +24,6 @@ from .._leaves import cast_to, size_of, tensors
 from .._mean import MeanFactory, UnweightedMeanFactory
 from .._norms import global_norm
 from .._seeds import check_seed, server_key, split_key
-from .._settings import check_positive
 from ._chain import Code, Compressor, Link
 from ._random import round_randomly
 

@@ -12,13 +12,13 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_flags, check_integer
 
 from .._checks import named_leaves
 from .._factory import AggregationFactory, factory_class
 from .._leaves import size_of, tensors
 from .._norms import widen
 from .._seeds import check_seed
-from .._settings import check_flags, check_integer
 from ._chain import Code
 from ._leafwise import Codec, LeafwiseCompressor, apply_codecs
 from ._random import coin_flips, round_randomly
@@ -54,7 +54,7 @@ class UniformQuantizationFactory(LeafwiseCompressor):
         super().__post_init__()
         for bits in [None] if self.bits is None else jax.tree.leaves(self.bits):
             check_integer("bits", bits, 1, _MAX_BITS)
-        check_integer("threshold", self.threshold, 0)
+        check_integer("threshold", self.threshold, 0, None)
         check_flags(stochastic=self.stochastic)
         check_seed(self.seed)
         object.__setattr__(self, "bits", copy.deepcopy(self.bits))

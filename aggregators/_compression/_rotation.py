@@ -14,11 +14,11 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_count
 
 from .._factory import AggregationFactory, Output, factory_class, result_type
 from .._leaves import size_of, tensors
 from .._seeds import check_seed, server_key, split_key
-from .._settings import check_count
 from ._chain import Compressor, Link, keep_all
 from ._random import coin_flips, uniform
 

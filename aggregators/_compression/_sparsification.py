@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_flags
 
 from .._factory import AggregationFactory, factory_class
 from .._leaves import size_of, tensors
 from .._seeds import check_seed
-from .._settings import check_flags, check_fraction
+from .._settings import check_fraction
 from ._chain import Code
 from ._leafwise import Codec, LeafwiseCompressor
 from ._random import distinct_indices

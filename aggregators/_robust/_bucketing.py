@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fedjax_core._util._checks import check_integer
+
 from .._factory import AggregationFactory, Output, call_text, check_is_factory
 from .._seeds import check_seed, server_key
-from .._settings import check_integer
 from ._preaggregation import Preaggregation
 from ._rows import Layout, Rows, saturated, shares
 from ._server import Held, Stage, measured

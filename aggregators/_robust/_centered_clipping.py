@@ -10,11 +10,11 @@ from chex import ArrayTree
 from jax import Array, lax
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_above_zero, check_count, check_float32
 
 from .._factory import Output, build_process, factory_class, input_types, result_type
 from .._leaves import cast_to
 from .._norms import clip_by_l2_norm, widen
-from .._settings import check_above_zero, check_count, check_float32
 from ._rows import Layout, Rows, saturated
 from ._server import Held, ServerFactory, Stage, measured
 

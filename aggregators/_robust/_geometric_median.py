@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fedjax_core._util._checks import check_above_zero, check_count, check_flags, check_float32
+
 from .._factory import factory_class
-from .._settings import check_above_zero, check_count, check_flags, check_float32
 from ._columns import matmul, row_sums
 from ._distances import magnitudes, scale_for
 from ._rows import Rows, saturated, shares

@@ -11,6 +11,7 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_between
 
 from .._checks import check_floating, check_known_sizes
 from .._factory import (
@@ -28,7 +29,6 @@ from .._factory import (
 from .._leaves import cast_to
 from .._memory import check_table_fits
 from .._norms import global_norm, widen
-from .._settings import check_between
 
 _NAME = "client_momentum_factory"
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fedjax_core._util._checks import check_integer
+
 from .._factory import factory_class
-from .._settings import check_integer
 from ._coordinatewise import mean_around_median
 from ._distances import pairwise_distances
 from ._rows import Rows

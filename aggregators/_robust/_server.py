@@ -11,12 +11,12 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_integer
 
 from .._checks import check_floating, check_known_sizes, check_value_type
 from .._factory import AggregationFactory, Output, build_process, input_types, name_of
 from .._leaves import bytes_of, tensors
 from .._norms import widen
-from .._settings import check_integer
 from ._rows import Layout, Rows, saturated
 
 _MOST_FAULTY = 1_000_000

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from chex import ArrayTree
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_count, check_flags
 
 from .._checks import named_leaves
 from .._factory import AggregationFactory, Output, build_process, factory_class, input_types
-from .._settings import check_count, check_flags
 
 
 @factory_class

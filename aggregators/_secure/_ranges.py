@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_number
 
 from .._checks import named_leaves
-from .._settings import check_number
 
 
 def check_finite(**bounds: Any) -> None:

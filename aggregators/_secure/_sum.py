@@ -9,11 +9,12 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_positive
 
 from .._checks import check_floating
 from .._factory import AggregationFactory, Output, build_process, factory_class, input_types
 from .._norms import extremes
-from .._settings import check_estimator, check_positive
+from .._settings import check_estimator
 from ._quantized import count, range_of, sum_in_ranges
 from ._ranges import check_finite, fit_bound, is_integer, is_known, place, summable_dtypes
 

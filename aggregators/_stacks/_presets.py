@@ -2,13 +2,14 @@
 
 import math
 
+from fedjax_core._util._checks import check_flags
+
 from .._bounds import clipping_factory, zeroing_factory
 from .._compression import UniformQuantizationFactory
 from .._factory import AggregationFactory
 from .._mean import MeanFactory, UnweightedMeanFactory
-from .._privacy import DifferentiallyPrivateFactory, PrivateQuantileEstimationProcess
 from .._secure import SecureSumFactory
-from .._settings import check_flags
+from ..privacy import DifferentiallyPrivateFactory, PrivateQuantileEstimationProcess
 
 _quantile = PrivateQuantileEstimationProcess.no_noise
 _SECURE_COUNT = SecureSumFactory(1, 0)

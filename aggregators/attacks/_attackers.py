@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_core._util._checks import check_between, check_count, check_integer
+
 from .._factory import call_text
-from .._settings import check_between, check_count, check_integer
 
 _STREAM = 0xA77AC  # Keeps the choice apart from whatever else is drawn from the same seed.
 _BY_ID = "To name clients by your own ids, use Attackers(ids, among=dataset.client_ids)."

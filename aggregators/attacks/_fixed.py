@@ -9,10 +9,15 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import (
+    check_at_least_zero,
+    check_float32,
+    check_integer,
+    check_number,
+)
 
 from .._factory import factory_class
 from .._norms import widen
-from .._settings import check_at_least_zero, check_float32, check_integer, check_number
 from ._attack import Attack
 from ._view import View
 

@@ -16,7 +16,7 @@ from .._language._nodes import Collect
 from .._types._types import SequenceType, Type, contains
 from .._values._clients import Cohort
 from .._values._loops import loop_style
-from ._cpu import rewrite_for_cpu
+from .._xla._cpu import rewrite_for_cpu
 from ._hosts import divide_rows
 from ._lowering import lower
 from ._program import Program, is_top_level

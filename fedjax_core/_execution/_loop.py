@@ -12,9 +12,9 @@ from jax.sharding import Mesh, PartitionSpec
 
 from .._language._nodes import Fold
 from .._values._loops import counted_loop
+from .._xla._lane_convolutions import rewrite_for_lanes
 from ._accumulators import AXIS, Accumulator, Stack, accumulator_for, merge_devices
 from ._assignment import assign
-from ._lane_convolutions import rewrite_for_lanes
 from ._meshes import without_meshes
 from ._ragged import with_narrowing
 from ._schedule import Schedule, bytes_of

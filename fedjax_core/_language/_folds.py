@@ -7,17 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from .._util._trees import wide
 from ._local import LocalFunction
 from ._nodes import Aggregation, Fold
 
 Leaves = list[Any]
 _OUTSIDE, _OVERFLOW = -2, -1
-
-
-def wide(dtype: Any) -> Any:
-    """Half precision would stop growing after a few hundred clients."""
-    is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
-    return jnp.float32 if is_narrow else dtype
 
 
 def _add(first: Leaves, second: Leaves) -> Leaves:

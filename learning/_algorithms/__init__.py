@@ -1,6 +1,6 @@
 """The algorithms beyond FedAvg, the server optimizers, and state by client."""
 
-from .._schedules import by_round
+from .._round._schedules import by_round
 from ._client_state import stateful_client_work
 from ._fed_nova import fed_nova
 from ._fed_prox import fed_prox

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_instance
 
-from .._model import Model, ModelWeights, as_weights
-from .._parts import ClientWork, Output
-from .._settings import check_instance
+from .._round._parts import ClientWork, Output
+from ..models._model import Model, ModelWeights, as_weights
 
 
 def stateful_client_work(

@@ -7,15 +7,16 @@ import optax
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_optimizer
+from fedjax_core._util._trees import cast_like
 from fedjax_core.aggregators import AggregationFactory
 
-from .._client_rounds import plain_client_work
-from .._compose import LearningProcess
-from .._fed_avg import weighting_for, with_server
-from .._local_training import Trainer, Weighting
-from .._model import Model, ModelWeights
-from .._parts import Broadcaster, cast_like
-from .._settings import check_optimizer
+from .._round._client_rounds import plain_client_work
+from .._round._compose import LearningProcess
+from .._round._local_training import Trainer, Weighting
+from .._round._parts import Broadcaster
+from ..models._model import Model, ModelWeights
+from ._fed_avg import weighting_for, with_server
 from ._settings import check_number
 
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_integer
 from fedjax_core.aggregators import AggregationFactory, SumFactory
 
-from .._client_rounds import plain_client_work, screened
-from .._compose import LearningProcess, compose
-from .._metrics import add_sums, batch_sums
-from .._model import Model, ModelOutput, ModelWeights
-from .._parts import Broadcaster, ClientResult, ClientWork, Finalizer, Output
-from .._settings import check_integer
+from .._round._client_rounds import plain_client_work, screened
+from .._round._compose import LearningProcess, compose
+from .._round._metrics import add_sums, batch_sums
+from .._round._parts import Broadcaster, ClientResult, ClientWork, Finalizer, Output
+from ..models._model import Model, ModelOutput, ModelWeights
 
 
 def fed_kmeans(

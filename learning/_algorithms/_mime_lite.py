@@ -8,25 +8,18 @@ import optax
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_optimizer
+from fedjax_core._util._trees import all_finite, select
 from fedjax_core.aggregators import AggregationFactory
 
-from .._client_rounds import new_clock, on_clients
-from .._compose import LearningProcess
-from .._fed_avg import weighting_for, with_server
-from .._local_training import Trainer, Weighting
-from .._metrics import pooled
-from .._model import Model, ModelWeights
-from .._parts import (
-    Broadcaster,
-    ClientResult,
-    ClientWork,
-    Output,
-    all_finite,
-    initial_state,
-    select,
-)
-from .._schedules import at_round
-from .._settings import check_optimizer
+from .._round._client_rounds import new_clock, on_clients
+from .._round._compose import LearningProcess
+from .._round._local_training import Trainer, Weighting
+from .._round._metrics import pooled
+from .._round._parts import Broadcaster, ClientResult, ClientWork, Output, initial_state
+from .._round._schedules import at_round
+from ..models._model import Model, ModelWeights
+from ._fed_avg import weighting_for, with_server
 
 
 def mime_lite(

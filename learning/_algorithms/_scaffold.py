@@ -9,17 +9,18 @@ import optax
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_optimizer
+from fedjax_core._util._trees import cast_like, select, wide_zeros
 from fedjax_core.aggregators import AggregationFactory
 
-from .._client_rounds import new_clock, on_clients
-from .._compose import LearningProcess
-from .._fed_avg import weighting_for, with_server
-from .._local_training import Trainer, Weighting, check_weighting
-from .._metrics import pooled
-from .._model import Model, ModelWeights
-from .._parts import Broadcaster, ClientResult, Output, cast_like, select, wide_zeros
-from .._settings import check_optimizer
+from .._round._client_rounds import new_clock, on_clients
+from .._round._compose import LearningProcess
+from .._round._local_training import Trainer, Weighting, check_weighting
+from .._round._metrics import pooled
+from .._round._parts import Broadcaster, ClientResult, Output
+from ..models._model import Model, ModelWeights
 from ._client_state import stateful_client_work
+from ._fed_avg import weighting_for, with_server
 
 
 def scaffold(

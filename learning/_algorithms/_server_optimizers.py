@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from .._parts import cast_like, wide_zeros
-from .._schedules import by_round
+from fedjax_core._util._trees import cast_like, wide_zeros
+
+from .._round._schedules import by_round
 from ._settings import check_number
 
 

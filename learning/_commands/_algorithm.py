@@ -10,11 +10,11 @@ from fedjax_core.aggregators import AggregationFactory
 
 from .. import _algorithms as algorithms
 from .. import models
-from .._compose import LearningProcess
-from .._fed_avg import fed_avg
-from .._model import Model
-from .._schedules import by_round
+from .._algorithms._fed_avg import fed_avg
+from .._round._compose import LearningProcess
+from .._round._schedules import by_round
 from ..data import FederatedDataset
+from ..models._model import Model
 from ._data import is_text, num_classes
 from ._flags import COUNT, FACTOR, FRACTION, RATE, flag_group, one_of, settle
 

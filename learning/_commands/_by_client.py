@@ -5,8 +5,8 @@ import copy
 from typing import Any
 
 from .._evaluation import ClientMetrics, evaluate_clients, evaluate_personalization
-from .._model import Model
 from ..data import FederatedDataset
+from ..models._model import Model
 from ._algorithm import fine_tuning_optimizer
 from ._data import in_terms_of_flags, partitioned
 from ._flags import COUNT, flag_group

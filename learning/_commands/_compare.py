@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 import fedjax_core as fc
+from fedjax_core._util._checks import MAX_SEED
+from fedjax_core._util._files import check_folder
 from fedjax_core.aggregators import AggregationFactory
 from fedjax_core.aggregators.attacks import Attack, Attackers
 
-from .._comparison import Comparison, compare, compare_on_updates
-from .._comparison._choices import ATTACK_NAMES, DEFAULT_AGGREGATORS, DEFAULT_ATTACKS
-from .._comparison._compare import CLIENTS, LINEAR_RATE, ROUNDS
-from .._comparison._quick import SIZE
-from .._runs._folders import check_folder
 from .._runs._records import strict_json
-from .._settings import MAX_SEED
+from .._studies import Comparison, compare, compare_on_updates
+from .._studies._choices import ATTACK_NAMES, DEFAULT_AGGREGATORS, DEFAULT_ATTACKS
+from .._studies._compare import CLIENTS, LINEAR_RATE, ROUNDS
+from .._studies._quick import SIZE
 from ._algorithm import add_algorithm_flags, build_model, build_process, settle_algorithm
 from ._data import add_data_flags, is_text, load_data
 from ._flags import COUNT, FRACTION, flag_group, flag_name, integer, one_of, positive

@@ -4,7 +4,8 @@ import argparse
 import dataclasses
 import json
 
-from .._settings import MAX_SEED
+from fedjax_core._util._checks import MAX_SEED
+
 from ..data._arranging import as_classes
 from ..data._dataset import from_contents
 from ..data._display._summary import facts, summary

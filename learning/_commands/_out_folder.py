@@ -8,8 +8,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from fedjax_core._util._files import check_folder, occupied, replacing
+
 from .._runs._checkpoints import CheckpointFolder
-from .._runs._folders import check_folder, occupied, replacing
 from .._runs._hosts import is_writer
 from ._flags import flag_name
 

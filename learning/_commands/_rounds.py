@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable
 
 from fedjax_core import aggregators
+from fedjax_core._util._checks import MAX_SEED
 
-from .._settings import MAX_SEED
 from ._flags import COUNT, FRACTION, flag_group, integer, one_of
 
 _DEFAULT_COHORT = 10

@@ -4,9 +4,9 @@ import argparse
 import contextlib
 import time
 
-from .._compose import LearningProcess
+from .._round._compose import LearningProcess
 from .._runs._records import strict_json
-from .._sweeps import sweep
+from .._studies import sweep
 from ._algorithm import add_algorithm_flags, build_model, build_process, settle_algorithm
 from ._data import add_data_flags, load_data
 from ._flags import flag_group, flag_name, integer

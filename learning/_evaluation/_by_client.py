@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_instance
 
-from .._model import Model, as_weights
-from .._parts import Broadcaster
-from .._settings import check_instance
+from .._round._parts import Broadcaster
 from ..data import FederatedDataset
+from ..models._model import Model, as_weights
 from ._client_metrics import ClientMetrics, gather, on_host
 from ._measuring import checked_seed, sums_at_clients, weights_type
 from ._pieces import Pieces

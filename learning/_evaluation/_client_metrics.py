@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 import fedjax_core as fc
+from fedjax_core._util._optional import require
 
-from .._metrics import Sums
-from .._optional import require
+from .._round._metrics import Sums
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -2,7 +2,8 @@
 
 import itertools
 
-from .._settings import check_instance
+from fedjax_core._util._checks import check_instance
+
 from ..data import FederatedDataset
 
 

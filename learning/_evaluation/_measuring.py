@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import MAX_SEED, check_instance, check_integer
 
-from .._metrics import Sums, add_sums, batch_sums
-from .._model import Model, ModelWeights, as_weights
-from .._parts import Broadcaster
-from .._settings import MAX_SEED, check_instance, check_integer
+from .._round._metrics import Sums, add_sums, batch_sums
+from .._round._parts import Broadcaster
+from ..models._model import Model, ModelWeights, as_weights
 
 
 def client_sums(

@@ -12,12 +12,12 @@ import optax
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_instance, check_optimizer
+from fedjax_core._util._trees import all_finite
 
-from .._local_training import Trainer
-from .._model import Model, ModelWeights, as_weights
-from .._parts import all_finite
-from .._settings import check_instance, check_optimizer
+from .._round._local_training import Trainer
 from ..data import FederatedDataset, split_examples
+from ..models._model import Model, ModelWeights, as_weights
 from ._client_metrics import ClientMetrics, gather, on_host
 from ._measuring import checked_seed, client_sums, server_key, weights_type
 from ._pieces import batch_size_for

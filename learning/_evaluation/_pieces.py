@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_instance, check_integer
 
-from .._settings import check_instance, check_integer
 from ..data import FederatedDataset
 from ..data._dataset import from_contents
 

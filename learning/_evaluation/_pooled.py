@@ -12,9 +12,9 @@ from jax import Array
 
 import fedjax_core as fc
 
-from .._metrics import Sums, ratios
-from .._model import Model, ModelWeights, as_weights
-from .._parts import Broadcaster
+from .._round._metrics import Sums, ratios
+from .._round._parts import Broadcaster
+from ..models._model import Model, ModelWeights, as_weights
 from ._measuring import checked_seed, sums_at_clients, weights_type
 from ._pieces import Data, Pieces
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import fedjax_core as fc
 
-from .._model import ModelWeights
+from ..models._model import ModelWeights
 from ._leaves import is_key
 from ._records import Record, decode, encode
 

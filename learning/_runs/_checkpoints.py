@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._model import Model, ModelWeights, as_weights
-from .._settings import check_instance
+from fedjax_core._util._checks import check_instance
+from fedjax_core._util._files import sync_names
+
+from ..models._model import Model, ModelWeights, as_weights
 from ._checkpoint_format import Checkpoint, DamagedError, read_checkpoint, write_checkpoint
-from ._folders import sync_names
 from ._leaves import describe_leaves, leaf_differences
 
 _NAME = re.compile(r"checkpoint-(\d+)\.fc")

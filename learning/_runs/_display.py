@@ -5,7 +5,8 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .._optional import require
+from fedjax_core._util._optional import require
+
 from ._accounting import round_up
 
 Series = Mapping[int, Any]

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .._optional import require
+from fedjax_core._util._optional import require
+
 from ._display import as_html, main_columns, plot_columns
 from ._records import Record, as_shown, encode, flatten
 

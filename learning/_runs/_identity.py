@@ -14,7 +14,7 @@ import numpy as np
 import fedjax_core as fc
 from fedjax_core import aggregators
 
-from .._compose import LearningProcess
+from .._round._compose import LearningProcess
 from ..data import FederatedDataset
 from ._leaves import describe_leaves, sketch_leaves
 from ._program import trace_program, without_addresses

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from .._optional import require
-from ._folders import replacing
+from fedjax_core._util._files import replacing
+from fedjax_core._util._optional import require
+
 from ._history import History
 from ._records import Record, flatten, strict_json
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from .._compose import LearningProcess
+from .._round._compose import LearningProcess
 from ..data import FederatedDataset
 from ._accounting import Ledger
 from ._records import Record

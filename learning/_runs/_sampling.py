@@ -12,8 +12,8 @@ from typing import Any, Literal
 import numpy as np
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_integer
 
-from .._settings import check_integer
 from ..data import FederatedDataset
 from ..data._client_ids import as_id_array
 from ..data._cohorts import capacity_for

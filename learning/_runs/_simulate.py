@@ -10,15 +10,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import fedjax_core as fc
+from fedjax_core._util._checks import MAX_SEED, check_instance, check_integer
+from fedjax_core._util._files import check_folder, occupied
 
-from .._compose import LearningProcess
 from .._evaluation import evaluator
 from .._evaluation._matching import check_eval_data
-from .._leaks import check_only_aggregator_learns
-from .._settings import MAX_SEED, check_instance, check_integer
+from .._round._compose import LearningProcess
+from .._round._leaks import check_only_aggregator_learns
 from ..data import FederatedDataset
 from ._accounting import Ledger, warn_of_other_divisors
-from ._folders import check_folder, occupied
 from ._history import History
 from ._hosts import is_writer
 from ._logs import DEFAULT_FORMATS, Logs, check_formats

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import fedjax_core as fc
 
-from .._compose import LearningProcess
+from .._round._compose import LearningProcess
 
 
 def advance(

@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._settings import check_instance, check_integer
+from fedjax_core._util._checks import check_instance, check_integer
+
 from ._records import Record, flatten
 from ._stepping import copy_of
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 import jax
 import numpy as np
 
-from .._settings import check_integer
+from fedjax_core._util._checks import check_integer
+
 from ._columns import describe, num_rows
 from ._contents import Contents
 from ._options import find_column

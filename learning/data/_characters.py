@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 
-from .._settings import check_integer
+from fedjax_core._util._checks import check_integer
+
 from ._contents import Contents
 from ._dataset import FederatedDataset
 from ._dividing._dealing import check_dataset

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_integer
 
-from .._settings import check_integer
 from ._columns import Columns, checked_width, to_device
 from ._contents import Contents, rows_of
 from ._storage._memory import aligned, mapping_of, row_bytes

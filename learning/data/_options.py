@@ -5,7 +5,8 @@ import difflib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from .._settings import check_integer
+from fedjax_core._util._checks import check_integer
+
 from ._display._summary import listing
 
 TEXT_FILE_OPTIONS = ("column_names", "delimiter", "decimal", "encoding", "skip_rows")

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._settings import check_integer
+from fedjax_core._util._checks import check_integer
+
 from ._columns import num_rows
 from ._contents import Contents
 from ._storage._collector import Collector

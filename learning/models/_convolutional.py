@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._losses import cross_entropy
-from .._model import Model, supervised
-from .._settings import check_integer
+from fedjax_core._util._checks import check_integer
+
 from ._layers import Layer, affine, check_dropout, dense, drop, scale_pixels, sizes
+from ._losses import cross_entropy
+from ._model import Model, supervised
 
 _he = jax.nn.initializers.he_normal(dtype=jnp.float32)
 

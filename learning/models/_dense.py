@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._losses import binary_cross_entropy, cross_entropy, squared_error
-from .._model import Model, supervised
-from .._settings import check_integer
+from fedjax_core._util._checks import check_integer
+
 from ._layers import Layer, Shape, affine, dense, flattened, sizes
+from ._losses import binary_cross_entropy, cross_entropy, squared_error
+from ._model import Model, supervised
 
 
 def linear(input_shape: Shape, num_classes: int) -> Model:

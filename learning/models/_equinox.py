@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from .._client_rounds import any_key
-from .._losses import widened
+from fedjax_core._util._trees import any_key
+
 from ._adapter import (
     Arrays,
     BatchLoss,
@@ -25,6 +25,7 @@ from ._adapter import (
     mode_flags,
     parameter_names,
 )
+from ._losses import widened
 
 
 def from_equinox(

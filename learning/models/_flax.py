@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from .._client_rounds import any_key
+from fedjax_core._util._trees import any_key
+
 from ._adapter import (
     Arrays,
     BatchLoss,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._settings import check_integer
+from fedjax_core._util._checks import check_integer
 
 Shape = int | Sequence[int]
 Layer = dict[str, Array]

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._losses import Scores, cross_entropy, label_scores
-from .._model import Model, supervised
-from .._settings import check_integer
+from fedjax_core._util._checks import check_integer
+
 from ._layers import Layer, affine, dense, glorot, sizes
+from ._losses import Scores, cross_entropy, label_scores
+from ._model import Model, supervised
 
 
 def char_lstm(

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._optional import require
-from ..._settings import check_integer
+from fedjax_core._util._checks import check_integer
+from fedjax_core._util._optional import require
+
 from .._contents import Contents, rows_of
 from ._summary import class_name, find_label, holds_classes
 

@@ -5,7 +5,8 @@ import numbers
 
 import numpy as np
 
-from ..._settings import MAX_SEED, check_integer
+from fedjax_core._util._checks import MAX_SEED, check_integer
+
 from .._client_ids import stable_order
 from .._dataset import FederatedDataset
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..._settings import check_integer
+from fedjax_core._util._checks import check_integer
+
 from .._dataset import FederatedDataset
 from ._dealing import (
     check_number,

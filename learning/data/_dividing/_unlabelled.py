@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from ..._settings import check_integer
+from fedjax_core._util._checks import check_integer
+
 from .._client_ids import as_id_array, group_rows
 from .._dataset import FederatedDataset
 from ._dealing import check_dataset, check_number, checked_num_clients, random_state, regroup

@@ -5,7 +5,8 @@ import hashlib
 import os
 from pathlib import Path
 
-from ..._optional import require
+from fedjax_core._util._optional import require
+
 from .._readers._files import open_unpacked
 
 _TIMEOUT_SECONDS = 30

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._optional import require
+from fedjax_core._util._optional import require
 
 # Each message's fields, numbered from 1. On the wire a map is a list of entries.
 _SCHEMA = {

@@ -8,7 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..._optional import require
+from fedjax_core._util._optional import require
+
 from .._contents import Contents
 from .._options import Options
 from . import _files

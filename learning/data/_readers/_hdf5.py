@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ..._optional import require
+from fedjax_core._util._optional import require
+
 from .._contents import Contents
 from .._options import Options
 from ._files import check_not_empty, check_unpacked, split_and_rest

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._optional import require
+from fedjax_core._util._optional import require
+
 from ._batch import Batch, arrow
 from ._numbers import Values, as_mask, check_finite
 

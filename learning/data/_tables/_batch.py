@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ..._optional import require
+from fedjax_core._util._optional import require
 
 
 def arrow() -> tuple[Any, Any]:

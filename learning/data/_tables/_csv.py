@@ -13,7 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..._optional import require
+from fedjax_core._util._optional import require
+
 from .._options import Options
 from .._readers._files import open_unpacked
 from ._batch import Batch, arrow

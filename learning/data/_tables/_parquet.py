@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..._optional import require
+from fedjax_core._util._optional import require
+
 from .._options import Options
 from .._readers._files import check_not_empty, check_unpacked
 from ._arrays import is_image

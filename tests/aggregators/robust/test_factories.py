@@ -113,13 +113,13 @@ def test_an_integer_leaf_is_named(spec):
     ("spec", "message"),
     [
         ("krum(-1)", "`f` must be"),
-        ("trimmed_mean(0.2)", "`f` must be a plain integer"),
+        ("trimmed_mean(0.2)", "`f` must be an integer"),
         ("minimum_diameter(16)", "from 0 to 15"),
         ("geometric_median(0)", "`iterations` must be"),
         ("geometric_median(3, 0)", "`smoothing` must be"),
         ("centered_clipping(inf)", "`radius` must be"),
         ("bucketing(0) | median", "`size` must be"),
-        ("nearest_neighbor_mixing(true) | median", "`f` must be a plain integer"),
+        ("nearest_neighbor_mixing(true) | median", "`f` must be an integer"),
         ("client_momentum(1) | median", "`momentum` must be"),
     ],
 )

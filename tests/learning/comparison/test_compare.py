@@ -79,7 +79,7 @@ def is_reused(grid, folder, monkeypatch):
         assert result.settings["reused_runs"] == 1, result
         return True
 
-    monkeypatch.setattr("fedjax_core.learning._comparison._training.Training.run", stop)
+    monkeypatch.setattr("fedjax_core.learning._studies._training.Training.run", stop)
     return is_reused
 
 

@@ -1,0 +1,1 @@
+"""What every package needs: checks of settings, optional imports, safe files and pytree helpers."""

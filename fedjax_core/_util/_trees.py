@@ -1,0 +1,64 @@
+"""Small functions of arrays and pytrees."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def any_key() -> Array:
+    """A key whose value does not matter, because nothing reads it or `reseed` replaces it."""
+    return jax.random.key(0, impl="threefry2x32")
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether an array, a shape or a tensor type is of random keys."""
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def wide(dtype: Any) -> Any:
+    """The dtype to sum in. Half precision would stop growing after a few hundred terms."""
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
+    return jnp.float32 if is_narrow else dtype
+
+
+def widen(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(wide(x.dtype)), tree)
+
+
+def wide_zeros(like: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.promote_types(x.dtype, "float32")), like)
+
+
+def cast_like(tree: Any, like: Any) -> Any:
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), tree, like)
+
+
+def select(condition: Array, yes: Any, no: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def all_finite(tree: Any) -> Array:
+    """Whether no entry is NaN or Inf."""
+    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    return all_of(list(map(_is_finite, floats)))
+
+
+def all_of(flags: list[Array]) -> Array:
+    """Whether every scalar is true. XLA would copy a chain of `&` into each of its readers."""
+    return jnp.all(jnp.array(flags, bool))
+
+
+@jax.jit
+def _is_finite(x: Array) -> Array:
+    if jnp.iscomplexobj(x):
+        return jnp.all(jnp.isfinite(x))
+
+    def both(a: Any, b: Any) -> tuple[Array, Array]:
+        return a[0] & b[0], a[1] & b[1]
+
+    # On a CPU, XLA splits `all(isfinite(x))` into four kernels, but keeps a pair in one.
+    axes = tuple(range(x.ndim))
+    above, below = jax.lax.reduce((x > -jnp.inf, x < jnp.inf), (True, True), both, axes)
+    return above & below

@@ -1,0 +1,211 @@
+"""Compares aggregators on updates alone, without training."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+import fedjax_core as fc
+from fedjax_core._util._checks import check_integer
+from fedjax_core.aggregators import AggregationFactory, PrivacyAccountant
+
+from . import _choices
+from ._arena import Arena, Errors, first_state
+from ._choices import AggregatorChoices, AttackChoices, AttackerChoice, Column, Row
+from ._compare import CLIENTS
+from ._comparison import Comparison
+from ._costs import Costs, check_delta, privacy_of
+from ._grid import run_grid
+from ._outcome import Outcome
+
+SIZE = 10_000
+_TIMED_CALLS, _TIMED_SECONDS = 9, 1.0
+
+
+def compare_on_updates(
+    aggregators: AggregatorChoices | None = None,
+    attacks: AttackChoices = None,
+    *,
+    updates: Any = None,
+    weights: ArrayLike | None = None,
+    clients: int | None = None,
+    size: int | None = None,
+    attackers: AttackerChoice = 0.2,
+    seeds: int | Iterable[int] = 3,
+    rounds: int = 1,
+    delta: float = 1e-5,
+    executor: fc.Executor | fc.EagerExecutor | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Each aggregator's error against the honest mean, its bits and its time, with no training.
+
+    Args:
+      aggregators: As for `compare`.
+      attacks: As for `compare`, but for attacks on the data.
+      updates: A list with one pytree a client, `fc.ClientValues`, or arrays whose first axis runs
+        over the clients. By default each seed draws them: one normal vector that all share, plus
+        one for each client, both with a norm of about 1.
+      weights: One for each client, for weighted aggregators. By default, equal.
+      clients: How many updates to draw. By default, 50.
+      size: How many numbers each drawn update has. By default, 10,000.
+      attackers: As for `compare`. Indices are positions among the updates.
+      seeds: How many, counted from 0, or which.
+      rounds: How often the same updates are aggregated, for aggregators that learn as they go.
+      delta: At which epsilon is given.
+      executor: By default, the one that is selected.
+      progress: Whether to show a progress bar.
+    """
+    if updates is not None and (clients, size) != (None, None):
+        raise ValueError("`clients` and `size` are for drawn updates. Leave them or `updates` out.")
+    stacked = _drawn(clients, size) if updates is None else _given(updates)
+    default = {k: name for k, name in _choices.DEFAULT_ATTACKS.items() if name != "label_flip"}
+    columns, seeds = _choices.columns_of(attacks, default), _choices.seeds_of(seeds)
+    for column in columns:
+        if column.poison is not None:
+            raise ValueError(f"{column.label!r} acts on the data, so it needs a run that trains.")
+    population = len(fc.ClientValues(stacked(seeds[0])))
+    chosen = _choices.attackers_by_seed(attackers, seeds, population, columns)
+    count = len(chosen[seeds[0]])
+    rows = _choices.rows_of(aggregators, population, count)
+    rounds, delta = check_integer("rounds", rounds, 1), check_delta(delta)
+    task = _Task(stacked, _checked_weights(weights, population), rounds, delta, columns, chosen)
+    settings = {
+        "trained": False,
+        "population": population,
+        "attackers": count,
+        "size": sum(x[0].size for x in jax.tree.leaves(stacked(seeds[0]))),
+        "rounds": rounds,
+        "delta": delta,
+    }
+    with executor or contextlib.nullcontext():
+        trial = functools.partial(_Aggregating, task)
+        return run_grid(trial, rows, columns, seeds, settings, None, progress)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Task:
+    stacked: Callable[[int], Any]
+    weights: np.ndarray
+    rounds: int
+    delta: float
+    columns: list[Column]
+    attackers: dict[int, np.ndarray]
+
+
+class _Aggregating:
+    """One aggregator's runs."""
+
+    def __init__(self, task: _Task, row: Row) -> None:
+        self._task, self._factory = task, row.factory
+        self._first_seed = next(iter(task.attackers))
+        self._type = fc.type_of(jax.tree.map(lambda x: x[0], task.stacked(self._first_seed)))
+        self._arena = Arena(self._create, row.factory, task.columns, task.attackers)
+
+    def _create(self, factory: AggregationFactory) -> fc.AggregationProcess:
+        types = (self._type, jnp.float32) if factory.is_weighted else (self._type,)
+        tables = {"population": len(self._task.weights)} if factory.needs_population else {}
+        return factory.create(*types, **tables)
+
+    def _inputs(self, seed: int) -> list[fc.ClientValues]:
+        weights = [self._task.weights] if self._factory.is_weighted else []
+        return [fc.ClientValues(x) for x in (self._task.stacked(seed), *weights)]
+
+    def costs(self) -> Costs:
+        task = self._task
+
+        def account() -> tuple[float, str]:
+            accountant = PrivacyAccountant(self._factory, sampling_rate=1)
+            note = f"Epsilon is for one run, at delta {task.delta:g} ({accountant})."
+            return accountant.epsilon(task.rounds, task.delta), note
+
+        privacy = privacy_of(self._factory, task.columns, account)
+        return Costs(self._factory.upload_bits(self._type), privacy)
+
+    def identity(self, column: Column, seed: int) -> None:
+        """These runs are too short to save."""
+
+    @functools.cached_property
+    def _seconds(self) -> float:
+        """Of the aggregator alone, with no attack around it, once it is compiled."""
+        process = self._create(self._factory)
+        inputs = first_state(process.initialize), *self._inputs(self._first_seed)
+        jax.block_until_ready(process.next(*inputs))
+        times: list[float] = []
+        while len(times) < _TIMED_CALLS and sum(times) < _TIMED_SECONDS:
+            started = time.perf_counter()
+            jax.block_until_ready(process.next(*inputs))
+            times.append(time.perf_counter() - started)
+        return statistics.median(times)
+
+    def run(self, column: Column, seed: int) -> Outcome:
+        process, inputs, errors = self._arena.process(column), self._inputs(seed), Errors()
+        state = self._arena.aimed(fc.reseed(first_state(process.initialize), seed), column, seed)
+        for _ in range(self._task.rounds):
+            state, _, measurements = process.next(state, *inputs)
+            errors.add(measurements)
+        return Outcome(
+            "diverged" if errors.non_finite else "ok",
+            "The aggregate is not finite." if errors.non_finite else "",
+            error=errors.relative,
+            seconds_per_round=self._seconds,
+        )
+
+
+def _drawn(clients: int | None, size: int | None) -> Callable[[int], Any]:
+    count = check_integer("clients", CLIENTS if clients is None else clients, 1)
+    length = check_integer("size", SIZE if size is None else size, 1)
+
+    @functools.lru_cache(maxsize=4)
+    def stacked(seed: int) -> Any:
+        noise = np.random.default_rng(seed).standard_normal((1 + count, length), np.float32)
+        return jnp.asarray((noise[0] + noise[1:]) / np.float32(math.sqrt(length)))
+
+    return stacked
+
+
+def _given(updates: Any) -> Callable[[int], Any]:
+    def is_numbers(part: Any) -> bool:
+        return isinstance(part, list) and all(np.isscalar(x) or is_numbers(x) for x in part)
+
+    if isinstance(updates, list | fc.ClientValues):
+        if not len(updates):
+            raise ValueError("`updates` must hold at least one client.")
+        updates = jax.tree.map(lambda *rows: np.stack(rows), *updates, is_leaf=is_numbers)
+
+    def checked(leaf: Any) -> Any:
+        array = np.asarray(leaf)
+        if array.dtype.kind in "iu":
+            array = array.astype(np.float32)
+        if not jnp.issubdtype(array.dtype, jnp.floating) or not array.ndim or not array.size:
+            raise ValueError(
+                "`updates` must be real numbers with one row a client, but got an array of "
+                f"{array.dtype} and shape {array.shape}."
+            )
+        on_device = jnp.asarray(array)
+        if not np.isfinite(np.asarray(on_device)).all():
+            raise ValueError(
+                f"`updates` holds NaN, or numbers too large for {on_device.dtype}, so they have "
+                "no honest mean. To see what NaN does, choose the attack 'nan'."
+            )
+        return on_device
+
+    stacked = jax.tree.map(checked, updates, is_leaf=is_numbers)
+    return lambda seed: stacked
+
+
+def _checked_weights(weights: ArrayLike | None, population: int) -> np.ndarray:
+    array = np.asarray(np.ones(population) if weights is None else weights, np.float32)
+    if array.shape != (population,) or not np.all(np.isfinite(array) & (array >= 0)):
+        raise ValueError(f"`weights` must be {population} finite numbers, none of them negative.")
+    if not array.any():
+        raise ValueError("`weights` must not all be 0.")
+    return array
