@@ -1,0 +1,97 @@
+"""Identifies a function by what JAX traces, whatever its names and its source look like."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from .._util._trees import is_key
+
+# These say where and under what name an operation runs, and not what it computes.
+_INCIDENTAL = re.compile(r"name$|sharding|layout|mesh|device|donated|inline|unroll|debug")
+
+
+class Digest(NamedTuple):
+    """What a traced function computes.
+
+    Attributes:
+      digest: Covers every operation, shape and constant that the result depends on. Another
+        release of JAX may trace the same source to another digest.
+      numbers: The scalar constants, among which are rates, bounds and noise scales.
+      calls_python: Whether it gets values from a host callback, whose code the digest misses.
+    """
+
+    digest: str
+    numbers: list[str]
+    calls_python: bool
+
+
+def digest(traced: core.ClosedJaxpr) -> Digest:
+    """The digest of what `jax.make_jaxpr` returned. Its constants must be concrete arrays."""
+    reader = _Reader()
+    return Digest(reader.describe(traced), sorted(reader.numbers), reader.calls_python)
+
+
+def without_addresses(value: object) -> str:
+    """A `repr` that is the same in every process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def _hash(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.numbers: set[str] = set()
+        self.calls_python = False
+        self._seen: dict[int, tuple[Any, str]] = {}
+
+    def describe(self, value: Any) -> Any:
+        if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value, self._function(value)
+            return self._seen[id(value)][1]
+        if isinstance(value, Mapping):
+            return sorted((str(name), self.describe(field)) for name, field in value.items())
+        if isinstance(value, list | tuple):
+            return [self.describe(item) for item in value]
+        if isinstance(value, set | frozenset):
+            return sorted(repr(self.describe(item)) for item in value)
+        if isinstance(value, np.ndarray | jax.Array):
+            return self._constant(value)
+        is_opaque = callable(value) and not isinstance(value, type)
+        return None if is_opaque else without_addresses(value)
+
+    def _function(self, function: Any) -> str:
+        """Names each value by how it is computed, so that order and unused work do not count."""
+        is_closed = isinstance(function, core.ClosedJaxpr)
+        jaxpr, constants = (function.jaxpr, function.consts) if is_closed else (function, [])
+        inputs = [*jaxpr.constvars, *jaxpr.invars]
+        names = {var: _hash(i, var.aval.str_short()) for i, var in enumerate(inputs)}
+        names.update(zip(jaxpr.constvars, map(self._constant, constants), strict=False))
+
+        def name(var: Any) -> str:
+            if isinstance(var, core.Literal):
+                return self._constant(var.val, getattr(var.aval, "dtype", None))
+            return names[var]
+
+        for equation in jaxpr.eqns:
+            settings = {k: x for k, x in equation.params.items() if not _INCIDENTAL.search(k)}
+            self.calls_python |= "callback" in equation.primitive.name and bool(equation.outvars)
+            operands = [name(var) for var in equation.invars]
+            step = _hash(equation.primitive.name, self.describe(settings), operands)
+            names.update((var, f"{step}.{i}") for i, var in enumerate(equation.outvars))
+        return _hash([name(var) for var in jaxpr.outvars])
+
+    def _constant(self, value: Any, dtype: Any = None) -> str:
+        if isinstance(value, jax.Array) and is_key(value):
+            value, dtype = jax.random.key_data(value), None
+        array = np.asarray(value, dtype)
+        if array.size == 1 and array.dtype != bool:
+            self.numbers.add(str(array.reshape(-1)[0]))
+        return _hash(array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest())
