@@ -65,7 +65,9 @@ def with_label(
         raise ValueError(f"The name of column {taken.pop()!r} is needed. Rename or drop it.")
     if label in contents.classes:
         classes["y"] = contents.classes[label]
-    return Contents({"x": x, "y": y, **rest}, contents.client_ids, contents.sizes, classes, names)
+    return dataclasses.replace(
+        contents, columns={"x": x, "y": y, **rest}, classes=classes, feature_names=names
+    )
 
 
 def as_classes(labels: object, name: str) -> np.ndarray:

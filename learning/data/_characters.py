@@ -1,5 +1,6 @@
 """Text as next-character examples, with the ids that FedJAX uses for Shakespeare."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -60,7 +61,13 @@ def character_sequences(contents: Contents, column: str, length: int = 80) -> Co
         sizes.append(collector.add({k: v.reshape(-1, length) for k, v in pair.items()}, column))
     if not any(sizes):
         raise ValueError("The data set has no text to encode.")
-    return Contents(collector.finish(), contents.client_ids, np.array(sizes), _CLASSES)
+    return dataclasses.replace(
+        contents,
+        columns=collector.finish(),
+        sizes=np.array(sizes),
+        classes=_CLASSES,
+        feature_names=(),
+    )
 
 
 def _windows(contents: Contents) -> Contents:
@@ -77,4 +84,4 @@ def _windows(contents: Contents) -> Contents:
         for block in blocks(text.buffer.reshape(len(text), -1) if name == "x" else text.buffer):
             collector.add({name: _IDS[block]}, name)
         columns |= collector.finish()
-    return Contents(columns, contents.client_ids, contents.sizes, _CLASSES)
+    return dataclasses.replace(contents, columns=columns, classes=_CLASSES, feature_names=())

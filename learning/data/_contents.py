@@ -12,6 +12,8 @@ from ._storage._memory import blocks, raw_bytes
 from ._storage._spool import Column, take_rows
 from ._storage._text import Text
 
+CLASS_LISTS = "the class lists"
+
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
@@ -22,6 +24,11 @@ class Contents:
     sizes: np.ndarray
     classes: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     feature_names: tuple[str, ...] = ()
+    fitted: tuple[str, ...] = ()
+
+    def with_fitted(self, *phrases: str) -> "Contents":
+        """Records that these things were computed from the examples."""
+        return dataclasses.replace(self, fitted=tuple(dict.fromkeys(self.fitted + phrases)))
 
     def regrouped(self, client_ids: np.ndarray, sizes: np.ndarray, order: np.ndarray) -> "Contents":
         """The rows in `order`, under new owners."""

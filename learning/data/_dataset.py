@@ -121,6 +121,15 @@ class FederatedDataset:
         return self._contents.feature_names
 
     @property
+    def fitted(self) -> tuple[str, ...]:
+        """What was computed from the examples to prepare them, such as "the class lists".
+
+        These things reach a model without noise, so every statement of an epsilon names them.
+        Whatever a function that you pass to `map` has taken from the data is not known here.
+        """
+        return self._contents.fitted
+
+    @property
     def num_clients(self) -> int:
         return len(self._contents.client_ids)
 

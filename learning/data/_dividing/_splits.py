@@ -55,7 +55,7 @@ def standardize(train: FederatedDataset, test: FederatedDataset, *, column: str 
     """Gives each feature mean 0 and deviation 1 in `train`, and scales `test` in the same way.
 
     The statistics are pooled over all the training clients, and no privacy guarantee covers
-    them. A constant feature is only centred.
+    them, as the results' `fitted` records. A constant feature is only centred.
     """
     values, other = (_features(dataset, column) for dataset in (train, test))
     same_classes = all(test.classes.get(name, own) == own for name, own in train.classes.items())
@@ -78,7 +78,8 @@ def standardize(train: FederatedDataset, test: FederatedDataset, *, column: str 
             lambda rows: rows | {column: (rows[column] - mean) / scale},
             batch_size=BLOCK_BYTES // max(row_bytes(values), 1) + 1,
         )._contents.columns
-        return dataset._with(dataclasses.replace(dataset._contents, columns=columns))
+        contents = dataclasses.replace(dataset._contents, columns=columns)
+        return dataset._with(contents.with_fitted("the features' means and deviations"))
 
     return scaled(train), scaled(test)
 

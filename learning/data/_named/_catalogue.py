@@ -1,5 +1,6 @@
 """The published data sets: their files, and their usual preprocessing."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from .._dataset import FederatedDataset, assemble, from_contents
 from .._dividing._splits import split_examples
 from .._options import TABLE_OPTIONS, TEXT_FILE_OPTIONS, Options
 from .._readers._paths import read_path, without
+from .._storage._folder import read_folder
 from ._cifar import read_cifar10
 from ._digits import read_digits
 from ._download import File, cache_folder, fetch
@@ -116,7 +118,9 @@ def _converted(name: str, split: str) -> FederatedDataset:
             dataset.save(folder)
         except OSError:  # The cache is read-only, or another process was quicker.
             return dataset
-    return read_path(folder, Options())
+    contents, fingerprint = read_folder(folder)
+    # No conversion fits anything, though a folder that an older release cached does not say so.
+    return from_contents(dataclasses.replace(contents, fitted=()), fingerprint=fingerprint)
 
 
 def _images(

@@ -12,6 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_core._util._text import printable
+
 from .._client_ids import as_id_array
 from .._contents import Contents
 from ._memory import blocks, map_file, raw_bytes
@@ -20,6 +22,8 @@ from ._text import Text
 
 MANIFEST = "fedjax-core.json"
 _FORMAT, _VERSION = "fedjax-core data set", 1
+# What a folder stands for if its manifest has no `fitted`, as those of the first release have not.
+_UNRECORDED = ("any scaling or class lists that the data set was saved with",)
 
 
 def write_folder(contents: Contents, fingerprint: str, path: Path) -> None:
@@ -45,6 +49,8 @@ def write_folder(contents: Contents, fingerprint: str, path: Path) -> None:
             "classes": dict(contents.classes),
             "feature_names": contents.feature_names,
         }
+        if contents.fitted != _UNRECORDED:
+            manifest["fitted"] = contents.fitted
         _write(partial / MANIFEST, [json.dumps(manifest, indent=2).encode(), b"\n"])
         os.replace(partial, path)
     finally:
@@ -116,7 +122,8 @@ def _read_contents(path: Path, manifest: dict[str, Any]) -> Contents:
     if {len(column) for column in columns.values()} != {sizes.sum()}:
         raise ValueError(f"its columns do not all have the {sizes.sum():,} rows of its clients")
     classes = {name: tuple(names) for name, names in manifest["classes"].items()}
-    return Contents(columns, ids, sizes, classes, tuple(manifest["feature_names"]))
+    fitted = tuple(printable(str(phrase)) for phrase in manifest.get("fitted", _UNRECORDED))
+    return Contents(columns, ids, sizes, classes, tuple(manifest["feature_names"]), fitted)
 
 
 def _map_array(path: Path, dtype: Any) -> np.ndarray:

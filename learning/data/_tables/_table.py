@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._contents import Contents
+from .._contents import CLASS_LISTS, Contents
 from .._options import Options, match_column
 from .._storage._collector import Collector
 from .._storage._threads import threaded_map
@@ -111,7 +111,8 @@ class Table:
         if not columns:
             raise ValueError(f"No column of {source} is left.")
         names |= {n: c for n, c in self._known.items() if self._roles.get(n) == "numbers"}
-        return Contents({n: columns[n] for n in self._roles if n in columns}, ids, sizes, names)
+        columns = {name: columns[name] for name in self._roles if name in columns}
+        return Contents(columns, ids, sizes, names, fitted=(CLASS_LISTS,) if open_ended else ())
 
 
 def read_table(
