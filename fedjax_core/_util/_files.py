@@ -1,18 +1,18 @@
 """Keeps other runs out of a folder, and writes files there that a crash cannot tear."""
 
 import contextlib
-import errno
 import os
 import re
 import secrets
-import sys
-import warnings
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 _LOCK = ".fedjax-core.lock"
-_PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")  # As `fc.save` names them too.
+_PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
 
 
 def check_folder(name: str, folder: Any) -> Path:
@@ -30,62 +30,54 @@ def check_folder(name: str, folder: Any) -> Path:
 def occupied(folder: Path, lock: str = _LOCK) -> Iterator[None]:
     """Makes the folder and holds its lock, which the system lets go if the process dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / lock
-    with open(path, "ab") as file:
-        # A run that has just ended may have removed the file between the opening and the lock.
-        if not _lock(file.fileno(), folder) or os.fstat(file.fileno()).st_nlink == 0:
-            raise BlockingIOError(
-                f"Another run is using {folder}. Wait for it to end, or choose another folder."
-            )
+    file_lock = filelock.FileLock(folder / lock, blocking=False)
+    try:
+        held = file_lock.acquire()
+    except filelock.Timeout:
+        raise BlockingIOError(
+            f"Another run is using {folder}. Wait for it to end, or choose another folder."
+        ) from None
+    with held:
         try:
             for leftover in folder.iterdir():
-                if _PARTIAL.fullmatch(leftover.name):
+                if _PARTIAL.fullmatch(leftover.name) and leftover.is_file():
                     leftover.unlink()
             yield
         finally:
+            # This is safe while the lock is held: filelock does not accept a file that is gone.
             with contextlib.suppress(OSError):
-                path.unlink()
-
-
-def _lock(descriptor: int, folder: Path) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return False
-        warnings.warn(
-            f"Cannot lock {folder} ({error.strerror}), so see to it that no other run uses it.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-    return True
+                (folder / lock).unlink()
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path` whole."""
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a path at which to write a file or a folder, which then takes the place of `path`.
+
+    After a crash, `path` holds either what it held before or all that was written.
+    """
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
+        if target.is_file():  # A private file must not be readable while it is rewritten.
+            partial.touch(target.stat().st_mode | 0o200)
         yield partial
-        with open(partial, "ab") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
+            _sync(file, os.O_RDWR)
+        if target.is_file():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+        with contextlib.suppress(OSError):  # Not every system can sync a folder.
+            _sync(target.parent, os.O_RDONLY)
     finally:
-        partial.unlink(missing_ok=True)
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            partial.unlink(missing_ok=True)
 
 
-def sync_names(folder: Path) -> None:
-    """Puts a rename on the disk, where the system allows it."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_core._util._checks import check_instance
-from fedjax_core._util._files import sync_names
 
 from ..models._model import Model, ModelWeights, as_weights
 from ._checkpoint_format import Checkpoint, DamagedError, read_checkpoint, write_checkpoint
@@ -75,7 +74,6 @@ class CheckpointFolder:
             problem = f"Cannot write the checkpoint of round {number} in {self.path}"
             raise OSError(error.errno, f"{problem}: {error.strerror or error}.{kept}") from error
         self._whole = path
-        sync_names(self.path)
         for old in self.files()[_KEPT:]:
             old.unlink()
         now = time.monotonic()
