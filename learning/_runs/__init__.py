@@ -1,8 +1,17 @@
-"""The simulation loop, with its sampling, history, logs and checkpoints."""
+"""The one driver of runs, with its samplers, history, logs and checkpoints."""
 
 from ._checkpoints import load_weights
 from ._history import History
+from ._samplers import Sampler, SamplingContext
 from ._simulate import Run, simulate
 from ._watching import EarlyStopping
 
-__all__ = ["EarlyStopping", "History", "Run", "load_weights", "simulate"]
+__all__ = [
+    "EarlyStopping",
+    "History",
+    "Run",
+    "Sampler",
+    "SamplingContext",
+    "load_weights",
+    "simulate",
+]

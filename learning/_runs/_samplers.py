@@ -1,0 +1,432 @@
+"""Samplers, which choose each round's clients, and the record of the cohorts that they chose."""
+
+import array
+import copy
+import dataclasses
+import functools
+import inspect
+import itertools
+import math
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from typing import Any, Literal, Self
+
+import numpy as np
+
+import fedjax_core as fc
+from fedjax_core._util._checks import check_between, check_integer
+from fedjax_core.aggregators import AggregationFactory, PrivacyAccountant
+
+from ..data import FederatedDataset
+from ..data._client_ids import as_id_array
+from ..data._cohorts import capacity_for
+
+# A cohort may name a client twice, so it can be larger than the population, up to this size.
+_LARGEST_COHORT = 2**20
+_REJECTION_PASSES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplingContext:
+    """What a `Sampler` knows when it chooses a cohort.
+
+    Attributes:
+      round: The round's number, from 1.
+      generator: Follows from the seed and the round alone.
+      data: The population.
+      clients_per_round: As it was given to `simulate`, or `None`.
+      seed: The run's seed, for a choice that holds for all rounds, such as a division into groups.
+      earlier: The ids that took part in each earlier round, also before a resume.
+    """
+
+    round: int
+    generator: np.random.Generator
+    data: FederatedDataset
+    clients_per_round: Any
+    seed: int
+    earlier: Sequence[list[Any]]
+
+
+class Sampler:
+    """Chooses each round's clients. A subclass defines `sample`, and may override the rest.
+
+    A resume asks for the finished rounds again, and refuses if it gets other cohorts. It also
+    compares the sampler's `repr`, so a dataclass has its fields compared.
+
+    Attributes:
+      draws_ahead: Whether it may be asked a few rounds early, so that data on the host is packed
+        while the device works. That is wrong for a sampler that a callback steers.
+    """
+
+    draws_ahead = False
+
+    def sample(self, context: SamplingContext) -> Iterable[Any]:
+        """The ids of the clients that are invited, from `context.data.client_ids`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `sample(self, context)`.")
+
+    def accountant(
+        self, aggregator: AggregationFactory, population: int, clients_per_round: Any
+    ) -> PrivacyAccountant:
+        """The privacy analysis that fits these cohorts. By default there is none.
+
+        A sampler that never looks at the clients' examples, their sizes or the training can
+        return `PrivacyAccountant(aggregator, sampling_rate=1.0)`, which takes no credit for
+        sampling. The library cannot check that an analysis fits.
+        """
+        raise _no_epsilon(f"{self!r} does not say which analysis fits it, in `accountant`")
+
+    def check(self, data: FederatedDataset, clients_per_round: Any, rounds: int) -> None:
+        """Raises, before any training, if it cannot serve such a run."""
+
+    def capacity(self, size: int, population: int, clients_per_round: Any) -> int:
+        """The slots for a cohort of `size` clients. Each capacity compiles a program of its own."""
+        return clients_per_round or capacity_for(size, None)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class _Uniform(Sampler):
+    """Draws so many distinct clients."""
+
+    draws_ahead = True
+
+    def sample(self, context: SamplingContext) -> np.ndarray:
+        ids, size = context.data.client_ids, context.clients_per_round
+        return ids[context.generator.choice(len(ids), size, replace=False)]
+
+    def accountant(
+        self, aggregator: AggregationFactory, population: int, clients_per_round: int
+    ) -> PrivacyAccountant:
+        rate = clients_per_round / population
+        return PrivacyAccountant(
+            aggregator, sampling_rate=rate, sampling="fixed", population=population
+        )
+
+    def check(self, data: FederatedDataset, clients_per_round: Any, rounds: int) -> None:
+        _check_enough(self, clients_per_round, data.num_clients)
+
+    def __repr__(self) -> str:
+        return "uniform"
+
+
+class _Poisson(Sampler):
+    """Lets each client join on its own, so that `clients_per_round` join on average."""
+
+    draws_ahead = True
+
+    def sample(self, context: SamplingContext) -> np.ndarray:
+        ids, generator = context.data.client_ids, context.generator
+        # A uniform subset of binomial size is a coin for each client, at the cohort's cost.
+        size = generator.binomial(len(ids), context.clients_per_round / len(ids))
+        return ids[generator.choice(len(ids), size, replace=False)]
+
+    def accountant(
+        self, aggregator: AggregationFactory, population: int, clients_per_round: int
+    ) -> PrivacyAccountant:
+        rate = clients_per_round / population
+        return PrivacyAccountant(
+            aggregator, sampling_rate=rate, sampling="poisson", population=population
+        )
+
+    def check(self, data: FederatedDataset, clients_per_round: Any, rounds: int) -> None:
+        _check_enough(self, clients_per_round, data.num_clients)
+
+    def capacity(self, size: int, population: int, clients_per_round: int) -> int:
+        """One capacity serves almost every round. Dropping a client would break the analysis."""
+        deviation = math.sqrt(clients_per_round * (1 - clients_per_round / population))
+        capacity = clients_per_round + math.ceil(5 * deviation) + 2
+        while capacity < size:
+            capacity *= 2
+        return min(capacity, population)
+
+    def __repr__(self) -> str:
+        return "poisson"
+
+
+class _SizeWeighted(Sampler):
+    """Draws one client after another, in proportion to size among those not yet drawn."""
+
+    draws_ahead = True
+    _ends: np.ndarray | None = None  # Each run has an instance of its own.
+
+    def sample(self, context: SamplingContext) -> np.ndarray:
+        data, generator, size = context.data, context.generator, context.clients_per_round
+        if self._ends is None:
+            self._ends = np.cumsum(data.sizes)
+        chosen: dict[int, None] = {}
+        for _ in range(_REJECTION_PASSES):  # The owners of random examples, at the cohort's cost.
+            rows = generator.integers(self._ends[-1], size=2 * size)
+            chosen.update(dict.fromkeys(np.searchsorted(self._ends, rows, "right").tolist()))
+            if len(chosen) >= size:
+                return data.client_ids[list(chosen)[:size]]
+        # A few clients own most examples. A race of the others has the same distribution.
+        others = np.setdiff1d(np.flatnonzero(data.sizes), list(chosen))
+        times = generator.exponential(size=len(others)) / data.sizes[others]
+        return data.client_ids[np.concatenate([list(chosen), others[np.argsort(times)]])[:size]]
+
+    def accountant(
+        self, aggregator: AggregationFactory, population: int, clients_per_round: Any
+    ) -> PrivacyAccountant:
+        raise _no_epsilon("a client's chance of being drawn depends on its data")
+
+    def check(self, data: FederatedDataset, clients_per_round: Any, rounds: int) -> None:
+        _check_enough(self, clients_per_round, int(np.count_nonzero(data.sizes)), " with examples")
+
+    def __repr__(self) -> str:
+        return "size_weighted"
+
+
+class _Given(Sampler):
+    """Takes the cohorts from a list, or from a function of the round and the generator."""
+
+    def __init__(self, cohorts: Any) -> None:
+        self._cohorts = cohorts
+        try:
+            if callable(cohorts):
+                inspect.signature(cohorts).bind(1, None)
+        except TypeError:
+            raise TypeError(
+                "A `sampling` function must take the round's number and a NumPy generator, but "
+                f"this one takes {inspect.signature(cohorts)}."
+            ) from None
+
+    def sample(self, context: SamplingContext) -> Iterable[Any]:
+        if callable(self._cohorts):
+            return self._cohorts(context.round, context.generator)
+        return self._cohorts[context.round - 1]
+
+    def accountant(
+        self, aggregator: AggregationFactory, population: int, clients_per_round: Any
+    ) -> PrivacyAccountant:
+        raise _no_epsilon("nothing is known of how the given cohorts were chosen")
+
+    def check(self, data: FederatedDataset, clients_per_round: Any, rounds: int) -> None:
+        if not callable(self._cohorts) and (count := len(self._cohorts)) < rounds:
+            raise ValueError(f"`sampling` lists {count} cohorts, but `rounds` is {rounds}.")
+
+    def __repr__(self) -> str:
+        return "given"
+
+
+Sampling = (
+    Sampler
+    | Literal["uniform", "fixed", "poisson", "size_weighted"]
+    | Callable[..., Iterable[Any]]
+    | Sequence[Iterable[Any]]
+)
+_BY_NAME = {
+    "uniform": _Uniform,
+    "fixed": _Uniform,
+    "poisson": _Poisson,
+    "size_weighted": _SizeWeighted,
+}
+
+
+def as_sampler(sampling: Sampling) -> Sampler:
+    """The sampler that a value of `sampling` stands for."""
+    if isinstance(sampling, Sampler):
+        return sampling
+    if isinstance(sampling, type) and issubclass(sampling, Sampler):
+        raise TypeError(f"`sampling` needs an instance: write {sampling.__name__}(...).")
+    if isinstance(sampling, str):
+        if sampling in _BY_NAME:
+            return _BY_NAME[sampling]()
+    elif callable(sampling) or isinstance(sampling, Sequence | np.ndarray):
+        return _Given(sampling)
+    raise ValueError(
+        "`sampling` must be a Sampler, 'uniform', 'size_weighted', 'fixed' or 'poisson', a list "
+        f"of cohorts or a function, but got {sampling!r}."
+    )
+
+
+def _check_enough(sampler: Sampler, size: int | None, available: int, which: str = "") -> None:
+    if size is None:
+        raise TypeError(f"sampling='{sampler}' needs `clients_per_round`.")
+    if size > available:
+        raise ValueError(
+            f"`clients_per_round` is {size}, but the data has only "
+            f"{available} client{'s' * (available != 1)}{which}."
+        )
+
+
+def _no_epsilon(reason: str) -> ValueError:
+    return ValueError(
+        f"No epsilon holds for this sampling: {reason}. "
+        "Use sampling='poisson' or 'uniform', or leave `delta` out."
+    )
+
+
+class Cohorts(Sequence[Any]):
+    """A list of ids for each round: the clients that took part. Index 0 is round 1.
+
+    It takes four bytes for each client of a round. A round is `None` if it was resumed from a
+    checkpoint that neither stored its cohort nor lets it be drawn again.
+
+    Attributes:
+      ids: The population's ids, after those of any earlier populations of the run.
+      members: Positions in `ids`, round after round.
+      ends: Where each round ends in `members`.
+      unknown: How many rounds at the start are `None`.
+    """
+
+    def __init__(
+        self, ids: np.ndarray, members: Any = (), ends: Any = (), unknown: int = 0
+    ) -> None:
+        self.ids, self.unknown = ids, unknown
+        self.members = array.array("I", np.asarray(members, np.uint32).tobytes())
+        self.ends = array.array("q", np.asarray(ends, np.int64).tobytes())
+        self._length = len(self.ends)
+
+    def _append(self, positions: np.ndarray) -> None:
+        self.members.frombytes(positions.astype(np.uint32).tobytes())
+        self.ends.append(len(self.members))
+        self._length += 1
+
+    def _until(self, round_number: int) -> Self:
+        """The first rounds, without a copy of them."""
+        view = copy.copy(self)
+        view._length = round_number
+        return view
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(self._length)[index]
+        if isinstance(chosen, range):
+            return [self[i] for i in chosen]
+        if chosen < self.unknown:
+            return None
+        start = self.ends[chosen - 1] if chosen else 0
+        return self.ids[np.asarray(self.members[start : self.ends[chosen]])].tolist()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"Cohorts({len(self)} rounds)"
+
+
+class CohortSource:
+    """Asks a sampler for the cohorts of one run, checks them, applies dropout and records them.
+
+    Attributes:
+      cohorts: Those drawn so far, which may be ahead of the rounds that are done.
+    """
+
+    def __init__(
+        self,
+        data: FederatedDataset,
+        clients_per_round: int | None,
+        sampling: Sampling,
+        seed: int,
+        dropout: float = 0.0,
+    ) -> None:
+        check_between(0, 1, "[)", client_dropout=dropout)
+        self.data, self.seed, self.population = data, seed, data.num_clients
+        self.sampler, self.dropout = as_sampler(sampling), float(dropout)
+        if clients_per_round is not None:
+            clients_per_round = check_integer("clients_per_round", clients_per_round, 1)
+        self.clients_per_round = clients_per_round
+        self.cohorts = Cohorts(data.client_ids)
+        self._largest = max(self.population, _LARGEST_COHORT)
+        self._needs_distinct_clients = False
+        self.check_rounds(1)
+        check_integer("clients_per_round", clients_per_round or 1, 1, self._largest)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What decides the cohorts, under the names of `simulate`'s arguments."""
+        return {
+            "seed": self.seed,
+            "sampling": re.sub(r" at 0x[0-9a-fA-F]+", "", repr(self.sampler)),
+            "clients_per_round": self.clients_per_round,
+            "client_dropout": self.dropout,
+        }
+
+    def check_rounds(self, rounds: int) -> None:
+        self.sampler.check(self.data, self.clients_per_round, rounds)
+
+    def accountant(self, aggregator: AggregationFactory) -> PrivacyAccountant:
+        """The sampler's analysis. From now on, a cohort that names a client twice is refused.
+
+        Clients drop out whatever their data, and then count as zeros, so the analysis of those
+        who were invited holds under dropout too.
+        """
+        self._needs_distinct_clients = True
+        return self.sampler.accountant(aggregator, self.population, self.clients_per_round)
+
+    @property
+    def first_capacity(self) -> int:
+        return self._capacity(len(self._first))
+
+    def first_cohort(self) -> fc.ClientValues:
+        return self.data._cohort_at(self._first, self.first_capacity)
+
+    def stream(self, last_round: int) -> Generator[fc.ClientValues]:
+        """Draws, records and gives the cohorts that follow those in `cohorts`."""
+        offset = len(self.cohorts.ids) - self.population
+
+        def draws() -> Iterator[np.ndarray]:
+            for number in range(len(self.cohorts) + 1, last_round + 1):
+                indices = self.draw(number, self.cohorts)
+                self.cohorts._append(indices + offset)
+                yield indices
+
+        if self.sampler.draws_ahead and not self.data.on_device:
+            ids = (self.data.client_ids[indices] for indices in draws())
+            yield from self.data.cohorts(ids, capacity=self._capacity)
+        else:
+            yield from (self.data._cohort_at(x, self._capacity(len(x))) for x in draws())
+
+    def repeats(self, saved: Cohorts, after_round: int) -> bool:
+        """Whether the sampler draws the saved cohorts again, from the round after this one."""
+        return all(
+            self.data.client_ids[self.draw(number, saved)].tolist() == saved[number - 1]
+            for number in range(after_round + 1, len(saved) + 1)
+        )
+
+    def resume(self, saved: Cohorts) -> None:
+        """Goes on after these cohorts, which may be of another population."""
+        if not np.array_equal(saved.ids[-self.population :], self.data.client_ids):
+            saved.ids = np.concatenate([saved.ids, self.data.client_ids])
+        self.cohorts = saved
+
+    def draw(self, number: int, earlier: Cohorts) -> np.ndarray:
+        """The positions in the data set of the clients that take part in this round."""
+        indices = self._first if number == 1 else self._draw(number, earlier._until(number - 1))
+        if self._needs_distinct_clients and len(set(indices.tolist())) < len(indices):
+            raise _no_epsilon(f"the cohort of round {number} names a client twice")
+        return indices
+
+    @functools.cached_property
+    def _first(self) -> np.ndarray:
+        # Checks need it before the run does, and a user's sampler is asked once a round.
+        return self._draw(1, [])
+
+    def _draw(self, number: int, earlier: Sequence[Any]) -> np.ndarray:
+        generator = np.random.default_rng([self.seed, number])
+        context = SamplingContext(
+            number, generator, self.data, self.clients_per_round, self.seed, earlier
+        )
+        invited = self._find(self.sampler.sample(context), number)
+        if len(invited) > self._capacity(len(invited)):
+            raise ValueError(
+                f"`sampling` gave {len(invited)} clients for round {number}, but "
+                f"`clients_per_round` is {self.clients_per_round}. Raise that, or leave it out."
+            )
+        return invited[generator.random(len(invited)) >= self.dropout] if self.dropout else invited
+
+    def _find(self, ids: Any, number: int) -> np.ndarray:
+        if isinstance(ids, Iterator):  # It may never end.
+            ids = list(itertools.islice(ids, self._largest + 1))
+        try:
+            if isinstance(ids, Sized) and len(ids) > self._largest:
+                raise ValueError(f"A cohort can have at most {self._largest:,} clients.")
+            return self.data._index.find(as_id_array(ids))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"`sampling` gave no cohort for round {number}. {error}") from error
+
+    def _capacity(self, size: int) -> int:
+        return self.sampler.capacity(size, self.population, self.clients_per_round)
