@@ -1,14 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint constraints
 
 demo: $(VENV)/.has-library
 	$(BIN)/fedjax-core train
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.has-test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -16,13 +21,19 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/python .ci/check_imports.py
 
+# It needs uv. Flax 0.12.12 imports a private name that JAX 0.12.2 no longer has.
+constraints:
+	echo "jax<0.12.2" | uv pip compile pyproject.toml --quiet --all-extras --universal --upgrade \
+		--python-version 3.11 --constraints - --no-annotate --output-file constraints.txt \
+		--custom-compile-command "make constraints"
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-library: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+$(VENV)/.has-library: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
 	touch $@
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[$*]"
 	touch $@
