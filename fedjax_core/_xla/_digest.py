@@ -30,9 +30,14 @@ class Digest(NamedTuple):
     calls_python: bool
 
 
-def digest(traced: core.ClosedJaxpr) -> Digest:
-    """The digest of what `jax.make_jaxpr` returned. Its constants must be concrete arrays."""
-    reader = _Reader()
+def digest(traced: core.ClosedJaxpr | core.Jaxpr, *, input_shapes: bool = True) -> Digest:
+    """The digest of a jaxpr. A constant that is itself a tracer counts by its identity.
+
+    Args:
+      traced: An open jaxpr's constants count as inputs.
+      input_shapes: Whether the shapes of its inputs, and of those of nested jaxprs, count.
+    """
+    reader = _Reader(input_shapes)
     return Digest(reader.describe(traced), sorted(reader.numbers), reader.calls_python)
 
 
@@ -46,7 +51,8 @@ def _hash(*parts: Any) -> str:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, input_shapes: bool) -> None:
+        self._input_shapes = input_shapes
         self.numbers: set[str] = set()
         self.calls_python = False
         self._seen: dict[int, tuple[Any, str]] = {}
@@ -72,7 +78,7 @@ class _Reader:
         is_closed = isinstance(function, core.ClosedJaxpr)
         jaxpr, constants = (function.jaxpr, function.consts) if is_closed else (function, [])
         inputs = [*jaxpr.constvars, *jaxpr.invars]
-        names = {var: _hash(i, var.aval.str_short()) for i, var in enumerate(inputs)}
+        names = {var: _hash(i, self._type(var.aval)) for i, var in enumerate(inputs)}
         names.update(zip(jaxpr.constvars, map(self._constant, constants), strict=False))
 
         def name(var: Any) -> str:
@@ -88,7 +94,12 @@ class _Reader:
             names.update((var, f"{step}.{i}") for i, var in enumerate(equation.outvars))
         return _hash([name(var) for var in jaxpr.outvars])
 
+    def _type(self, aval: Any) -> str:
+        return aval.str_short() if self._input_shapes else str(getattr(aval, "dtype", aval))
+
     def _constant(self, value: Any, dtype: Any = None) -> str:
+        if isinstance(value, jax.core.Tracer):
+            return _hash(id(value))
         if isinstance(value, jax.Array) and is_key(value):
             value, dtype = jax.random.key_data(value), None
         array = np.asarray(value, dtype)
