@@ -3,7 +3,6 @@
 import ast
 import graphlib
 import importlib.util
-import os
 import pathlib
 import sys
 from collections import defaultdict
@@ -78,7 +77,7 @@ def siblings(first: str, second: str) -> tuple[str, str]:
     A circle of files shows as a circle of such siblings too, so one search finds both kinds.
     """
     paths = first.split("."), second.split(".")
-    depth = len(os.path.commonprefix(paths)) + 1
+    depth = 1 + next(i for i, (a, b) in enumerate(zip(*paths, strict=False)) if a != b)
     return ".".join(paths[0][:depth]), ".".join(paths[1][:depth])
 
 
