@@ -1,5 +1,7 @@
 """A typed language of placements for federated computations, compiled by JAX."""
 
+import os as _os
+
 from ._execution._eager import EagerExecutor
 from ._execution._executor import Executor, use_cpu_cores
 from ._execution._jit import jit
@@ -62,6 +64,10 @@ from ._values._clients import ClientValues
 from ._values._conversion import type_of
 from ._values._keys import reseed
 from ._values._sequence import Sequence
+
+# Where Git makes no symbolic links, the links to `aggregators` and `learning` are text files.
+if _os.path.isfile(_os.path.join(__path__[0], "learning")):
+    __path__.append(_os.path.dirname(__path__[0]))
 
 __all__ = [
     "CLIENTS",
