@@ -66,6 +66,16 @@ class Graph:
         return tuple(self._steps)
 
     @property
+    def inputs(self) -> tuple[Var, ...]:
+        """A variable for each leaf of the parameters, in order."""
+        return tuple(input_vars(self))
+
+    @property
+    def outputs(self) -> tuple[Var, ...]:
+        """A variable for each leaf of the result."""
+        return self._result.vars
+
+    @property
     def type_signature(self) -> FunctionType:
         fields = [(name, parameter.type) for name, parameter in self._parameters.items()]
         if len(fields) > 1:

@@ -34,7 +34,7 @@ from .._types._types import (
 from .._values._conversion import to_leaf
 from .._values._keys import CLIENT_DOMAIN
 from ._functions import argument_labels, fit_arguments, to_local, unpack
-from ._local import LocalFunction, wide_enough_for
+from ._local import Identity, LocalFunction, wide_enough_for
 from ._nodes import ClientIds, Local, Ref
 from ._scope import check_in_body, current_scope
 from ._value import (
@@ -56,6 +56,8 @@ def placed_at(value: Any, placement: Placement, call: str, argument: str = "valu
     ref = to_ref(value)
     if contains(ref.type, FederatedType):
         ref = zipped(ref, call)
+    elif not ref.vars:  # An empty struct may be anywhere.
+        ref = Ref(FederatedType(ref.type, placement), ())
     if placement_of(ref.type) is not placement:
         raise wrong_placement(f"{call} needs its argument", argument, ref.type, placement)
     return ref
@@ -146,6 +148,16 @@ def federated_check(value: Any, condition: Any, message: str) -> Value:
         return value, jnp.int32(~holds)[None]
 
     return Value(map_refs(call, check, [checked, holds], checks=(message,)))
+
+
+def federated_label(value: Any, label: Any) -> Value:
+    """Gives `value` back, through a step whose node in the graph has this `label`.
+
+    The label may be any object. It is for code that reads a graph, and `save` does not keep it.
+    """
+    call = "federated_label"
+    ref = zipped(to_ref(value), call)
+    return Value(add_node(Local(call, Identity(member_of(ref.type)), label=label), [ref], ref.type))
 
 
 def constant(fill: Any, type_spec: Any) -> Any:

@@ -174,6 +174,16 @@ class LocalFunction:
         return functools.reduce(generalize, results)
 
 
+class Identity(LocalFunction):
+    """Gives its argument back, and is never traced."""
+
+    def __init__(self, type_: Type) -> None:
+        super().__init__(lambda value: value, StructType([type_]), "identity", type_)
+
+    def __call__(self, leaves: list[Any]) -> list[Any]:
+        return leaves
+
+
 def _guesses(parameters: Type, named: list[int]) -> Iterator[tuple[int, ...]]:
     """Sizes for the unknown dimensions: all equal, then unequal. 1 is last, as it fits anything."""
     named = [size for size in named if size != 1 and size not in _TRIAL_SIZES]

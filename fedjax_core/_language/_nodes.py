@@ -76,6 +76,7 @@ class ClientIds(Op):
 class Local(Op):
     function: LocalFunction
     downloaded: Type | None = None  # What each client fetches from the server in this step.
+    label: Any = None  # What `federated_label` was given.
 
 
 class Fold(NamedTuple):
@@ -104,7 +105,16 @@ class Collect(Op):
 
 
 class Node:
-    """One step of a graph. `name` is its intrinsic and `type_signature` what it maps."""
+    """One step of a graph.
+
+    Attributes:
+      name: Its intrinsic.
+      type_signature: What it maps.
+      inputs: A variable for each leaf of its arguments. Each has a `type`, and the `node` that
+        made it.
+      outputs: A variable for each leaf of its result.
+      label: What `federated_label` was given, or `None` for any other step.
+    """
 
     def __init__(self, op: Op, arguments: Iterable[Ref], result_type: Type) -> None:
         self._serial = next(serial_numbers)
@@ -120,6 +130,18 @@ class Node:
     @property
     def name(self) -> str:
         return self._op.name
+
+    @property
+    def label(self) -> Any:
+        return self._op.label if isinstance(self._op, Local) else None
+
+    @property
+    def inputs(self) -> tuple[Var, ...]:
+        return tuple(self._inputs)
+
+    @property
+    def outputs(self) -> tuple[Var, ...]:
+        return self._result.vars
 
     @property
     def type_signature(self) -> FunctionType:

@@ -106,6 +106,12 @@ class StructType(Type):
         types = tuple(_to_type(spec) for _, spec in pairs)
         vars(self).update(names=names, types=types, _container=jax.tree.structure(example))
 
+    @property
+    def python_container(self) -> type | None:
+        """The class that holds a value, such as `dict` or a named tuple's. `None` holds itself."""
+        cls = self._container.node_data()[0]
+        return None if cls is type(None) else cls
+
     def __len__(self) -> int:
         return len(self.types)
 

@@ -153,3 +153,30 @@ def test_captured_arrays_are_not_part_of_the_programs_text(decorate, monkeypatch
     monkeypatch.setattr(jax.stages.Lowered, "compile", measure)
     assert total(fc.ClientValues([3, 5])) == pytest.approx(table[3] + table[5])
     assert 0 < max(sizes) < 100_000
+
+
+def test_a_label_marks_leaves_in_the_graph_and_changes_no_value(executor, tmp_path):
+    mark = object()
+
+    @fc.federated_computation("{<int32,int32[?]>}@CLIENTS")
+    def marked(x):
+        return fc.federated_label(x, mark)
+
+    outer = fc.federated_computation(
+        lambda x: fc.federated_sum(marked(x)[0]), "{<int32,int32[?]>}@CLIENTS"
+    )
+    label, total = outer.graph.nodes
+    fc.save(outer, tmp_path / "f")
+
+    assert (label.label, total.label) == (mark, None)
+    assert label.inputs == outer.graph.inputs and total.inputs == label.outputs[:1]
+    assert total.outputs == outer.graph.outputs and total.inputs[0].node is label
+    assert outer([(1, [0]), (2, [0])]) == fc.load(tmp_path / "f")([(1, [0]), (2, [0])]) == 3
+
+
+def test_an_empty_struct_is_placed_where_it_is_needed():
+    @fc.federated_computation("float32@SERVER")
+    def empty(x):
+        return fc.federated_broadcast(()), fc.federated_sum({}), fc.federated_zip((x, ()))
+
+    assert str(empty.type_signature.result) == "<<>@CLIENTS,<>@SERVER,<float32,<>>@SERVER>"
