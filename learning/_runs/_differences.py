@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ._identity import Identity
+from ._old_identity import Identity
 from ._leaves import are_close, leaf_differences
 
 _SCALAR_TOLERANCE, _INITIAL_TOLERANCE = 1e-6, 1e-4
