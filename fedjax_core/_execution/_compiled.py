@@ -1,6 +1,5 @@
 """Compiles a graph once for each set of shapes."""
 
-import functools
 import logging
 import weakref
 from collections.abc import Hashable
@@ -15,11 +14,12 @@ from .._language._local import numerics
 from .._language._nodes import Collect
 from .._types._types import SequenceType, Type, contains
 from .._values._clients import Cohort
-from .._values._loops import loop_style
 from .._xla._cpu import rewrite_for_cpu
+from .._xla._jaxprs import is_top_level, trace
+from .._xla._loops import loop_style, with_loops_pruned
 from ._hosts import divide_rows
 from ._lowering import lower
-from ._program import Program, is_top_level
+from ._program import Program
 from ._schedule import Schedule
 from ._staging import split_into_stages
 
@@ -59,13 +59,13 @@ class Compiled:
 
         structs = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
         with loop_style("static" if schedule.differentiable else loop_style.value):
-            closed, self.outputs = jax.make_jaxpr(run, return_shape=True)(*structs)
+            traced = trace(run, *structs).rewritten(with_loops_pruned)
         if schedule.is_cpu:
-            closed = rewrite_for_cpu(closed)
+            traced = traced.rewritten(rewrite_for_cpu)
         if not any(stage.has_loop for stage in stages):
             schedule = schedule._replace(devices=schedule.local_devices[:1])
-        function = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
-        self.program = Program(graph._name, function, closed.consts, structs, schedule)
+        self.program = Program(graph._name, traced.flat, traced.captured, structs, schedule)
+        self.outputs = traced.results
         self.output_tree = jax.tree.structure(self.outputs)
         self.loops: dict[Hashable, Any] = {}  # Programs that call this one many times.
         _log.info(

@@ -17,7 +17,7 @@ from .._types._analysis import is_per_client, leaves_of, member_of
 from .._types._types import FunctionType, Type
 from .._values._arguments import from_outputs, spread, stack_leaf
 from .._values._clients import Cohort, is_stacked
-from .._values._loops import loop_style
+from .._xla._loops import loop_style
 from ._executor import BaseExecutor, check_count
 from ._steps import collected, evaluate, fold_of
 

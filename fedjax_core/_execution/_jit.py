@@ -11,8 +11,9 @@ import numpy as np
 from .._language._local import function_name, numerics
 from .._types._types import TensorType
 from .._values._conversion import to_array
+from .._xla._jaxprs import is_top_level, trace
 from ._executor import Executor, current_executor
-from ._program import Program, is_top_level
+from ._program import Program
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,11 +40,10 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
                 return function(*args, **kwargs)
 
             shapes = [jax.ShapeDtypeStruct(*type_, weak_type=weak) for *type_, weak in types]
-            closed, results = jax.make_jaxpr(flat, return_shape=True)(*shapes)
-            run = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+            traced = trace(flat, *shapes)
             name, schedule = function_name(function), executor._schedule()
-            program = Program(name, run, closed.consts, shapes, schedule)
-            programs[key] = program, jax.tree.structure(results)
+            program = Program(name, traced.flat, traced.captured, shapes, schedule)
+            programs[key] = program, jax.tree.structure(traced.results)
         program, result_tree = programs[key]
         return jax.tree.unflatten(result_tree, program(arrays))
 

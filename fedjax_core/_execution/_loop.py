@@ -1,46 +1,47 @@
 """The loop over clients: chunks by `vmap`, devices by `shard_map`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from .._language._nodes import Fold
-from .._values._loops import counted_loop
+from .._xla._jaxprs import Traced, bytes_of, trace, without_meshes
 from .._xla._lane_convolutions import rewrite_for_lanes
+from .._xla._loops import counted_loop, with_narrowing
 from ._accumulators import AXIS, Accumulator, Stack, accumulator_for, merge_devices
 from ._assignment import assign
-from ._meshes import without_meshes
-from ._ragged import with_narrowing
-from ._schedule import Schedule, bytes_of
+from ._schedule import Schedule
 
 
 class Work(NamedTuple):
     """A stage's work for the client in one slot, and what to do with its results."""
 
-    jaxpr: Any  # From a slot to the flat leaves of `tree`.
-    tree: Any  # A list of leaves for each fold, then the list of arrays to stack.
+    # From a slot to a list of leaves for each fold, and then the list of arrays to stack.
+    for_slot: Traced
     folds: list[Fold]
-    kept: list[jax.ShapeDtypeStruct]
     costs: Array | None  # Each slot's share of the time, if the work is ragged.
+
+    @property
+    def kept(self) -> list[jax.ShapeDtypeStruct]:
+        return self.for_slot.results[-1]
 
     def lane_bytes(self) -> int:
         totals = (x for fold in self.folds for x in fold.zero)
-        return bytes_of(self.jaxpr.jaxpr) + sum(x.size * x.dtype.itemsize for x in totals)
+        return bytes_of(self.for_slot) + sum(x.size * x.dtype.itemsize for x in totals)
 
     def run(self, slots: Array, narrower: list[int]) -> list[list[Any]]:
         """The results of a chunk, whose ragged loops go on at `narrower` widths as lanes end."""
-        jaxpr = with_narrowing(self.jaxpr.jaxpr, narrower) if narrower else self.jaxpr.jaxpr
-        for_slot = functools.partial(jax.core.eval_jaxpr, jaxpr, self.jaxpr.consts)
+        for_slot = self.for_slot
+        if narrower:
+            for_slot = for_slot.rewritten(lambda jaxpr: with_narrowing(jaxpr, narrower))
         if len(slots) > 1:
-            return self.tree.unflatten(jax.vmap(for_slot)(slots))
+            return jax.vmap(lambda slot: for_slot(slot))(slots)
         # `vmap` would turn each ragged loop's exit test into a select over its whole carry.
-        return self.tree.unflatten([jnp.asarray(x)[None] for x in for_slot(slots[0])])
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], for_slot(slots[0]))
 
 
 def run_clients(
@@ -60,7 +61,7 @@ def run_clients(
     width = min(schedule.width(lane_bytes, work.costs is not None, per_device), capacity)
     narrower = schedule.narrower(width, lane_bytes)
     if width > 1 and schedule.devices[0].platform == "gpu":
-        work = work._replace(jaxpr=rewrite_for_lanes(work.jaxpr))
+        work = work._replace(for_slot=work.for_slot.rewritten(rewrite_for_lanes))
     sharing = devices
     if own is not None and work.costs is not None:
         mask, sharing = own, len(schedule.local_devices)
@@ -94,14 +95,10 @@ def run_clients(
 
 def _on_each_device(function: Callable[[], Any], mesh: Mesh) -> Any:
     """Runs `function` on all devices, which each get all that it captured."""
-    closed, shapes = jax.make_jaxpr(function, axis_env=[(AXIS, mesh.size)], return_shape=True)()
+    traced = trace(function, axis_env=[(AXIS, mesh.size)]).rewritten(without_meshes)
     everywhere = PartitionSpec()
     # With checking on, a client's gradient of broadcast weights would be summed over devices.
-    results = jax.shard_map(
-        functools.partial(jax.core.eval_jaxpr, without_meshes(closed)),
-        mesh=mesh,
-        in_specs=everywhere,
-        out_specs=everywhere,
-        check_vma=False,
-    )(list(closed.consts))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    on_each = jax.shard_map(
+        traced.flat, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False
+    )
+    return traced.unflatten(on_each(traced.captured))

@@ -12,9 +12,10 @@ from .._language._nodes import ClientIds, Collect, Node, Var
 from .._types._analysis import is_per_client, leaves_of
 from .._values._clients import Cohort, Stacked, is_stacked
 from .._values._sequence import AllRows, Sequence
+from .._xla._jaxprs import Traced, trace
+from .._xla._loops import step_counter
 from ._assignment import CLIENT_ROWS, CLIENT_STEPS, real_first
 from ._loop import Work, run_clients
-from ._ragged import step_counter
 from ._schedule import Schedule
 from ._staging import Stage
 from ._steps import collected, evaluate, fixed_size_fold
@@ -100,10 +101,10 @@ def _run_loop(
         members = [[own[var] for var in node._arguments[0].vars] for node in stage.aggregations]
         return [*members, arrays]
 
-    jaxpr, shapes = jax.make_jaxpr(for_client, return_shape=True)(jnp.int32(0))
-    folds = [fixed_size_fold(n, s, outer) for n, s in zip(stage.aggregations, shapes, strict=False)]
-    costs = _costs(jaxpr, outer, cohort)
-    work = Work(jaxpr, jax.tree.structure(shapes), folds, shapes[-1], costs)
+    traced = trace(for_client, jnp.int32(0))
+    members = zip(stage.aggregations, traced.results, strict=False)
+    folds = [fixed_size_fold(node, member, outer) for node, member in members]
+    work = Work(traced, folds, _costs(traced, outer, cohort))
     (*totals, arrays), width = run_clients(work, cohort.capacity, cohort.mask, own_slots, schedule)
     results = [x for fold, total in zip(folds, totals, strict=True) for x in fold.report(total)]
     remaining = iter(arrays)
@@ -119,7 +120,7 @@ def _in_slot(value: Any, slot: Array) -> Any:
     return value.unstack(pick) if is_stacked(value) else value
 
 
-def _costs(work: Any, values: dict[Var, Any], cohort: Cohort) -> Array | None:
+def _costs(work: Traced, values: dict[Var, Any], cohort: Cohort) -> Array | None:
     """Each slot's share of the time, or `None` if no client has a sequence of its own."""
     sequences = [v for v in values.values() if is_stacked(v) and isinstance(v.abstract(), Sequence)]
     if not sequences:

@@ -6,26 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.extend.core
 import numpy as np
 from jax.errors import JaxRuntimeError
 
+from .._xla._jaxprs import is_top_level
 from ._hosts import check_agreement
 from ._in_flight import note_call, wait_for_room
 from ._memory import ADVICE, check_fits
 from ._placement import Placement
 from ._schedule import Schedule
 
-with jax.core.eval_context():
-    _TOP_LEVEL = jax.extend.core.get_opaque_trace_state()
-
 _log = logging.getLogger("fedjax_core")
-
-
-def is_top_level() -> bool:
-    """Whether a call would run now, and not be traced or interpreted."""
-    is_traced = jax.extend.core.get_opaque_trace_state() != _TOP_LEVEL
-    return not is_traced and not jax.config.values["jax_disable_jit"]
 
 
 def shapes_of(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:

@@ -1,9 +1,8 @@
 """Where clients run, and how many together."""
 
-import math
 from typing import Any, NamedTuple
 
-import jax.extend.core
+import jax
 from jax.sharding import Mesh
 
 from ._accumulators import AXIS
@@ -53,10 +52,3 @@ class Schedule(NamedTuple):
         """The widths at which a chunk's ragged loops go on. Each compiles the step again."""
         is_busy = self.is_cpu or width * lane_bytes >= _BYTES_THAT_FILL_AN_ACCELERATOR
         return [-(-width // 2), -(-width // 8)] if is_busy and width >= _NARROWEST_TO_NARROW else []
-
-
-def bytes_of(jaxpr: Any) -> int:
-    """An upper bound on the memory of one run: the size of every intermediate value."""
-    shapes = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
-    own = sum(math.prod(x.shape) * x.dtype.itemsize for x in shapes if hasattr(x, "shape"))
-    return own + sum(map(bytes_of, jax.extend.core.subjaxprs(jaxpr)))

@@ -1,6 +1,8 @@
 """The operations that are computed another way on a CPU."""
 
-from jax.extend.core import ClosedJaxpr, primitives
+from typing import Any
+
+from jax.extend.core import primitives
 
 from ._convolutions import convolve
 from ._pooling import scatter_to_winners
@@ -14,10 +16,10 @@ _REWRITER = Rewriter(
 )
 
 
-def rewrite_for_cpu(closed: ClosedJaxpr) -> ClosedJaxpr:
+def rewrite_for_cpu(jaxpr: Any) -> Any:
     """Returns an equivalent jaxpr that is fast inside loops on a CPU.
 
     Results agree up to rounding. Constants and effects are kept, and the result can still be
-    differentiated and batched. With nothing to rewrite, `closed` itself is returned.
+    differentiated and batched. With nothing to rewrite, `jaxpr` itself is returned.
     """
-    return _REWRITER.rewrite(closed)
+    return _REWRITER.rewrite(jaxpr)

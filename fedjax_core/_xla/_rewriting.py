@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
+
+from ._jaxprs import map_equations, rewrite, trace
 
 
 class Rule(NamedTuple):
@@ -33,46 +35,19 @@ class Rewriter:
     def __init__(self, *rules: Rule) -> None:
         self._twins = {rule.primitive: (rule.suits, self._make_twin(rule)) for rule in rules}
 
-    def rewrite(self, closed: ClosedJaxpr) -> ClosedJaxpr:
-        """Returns `closed` itself if it holds nothing to replace."""
-        return self._rewrite_value(closed, {})
+    def rewrite(self, jaxpr: Any) -> Any:
+        """Takes an open or a closed jaxpr, and returns that very one if nothing is replaced."""
+        return rewrite(jaxpr, lambda inner: map_equations(inner, self._replace))
 
-    def _rewrite_value(self, value: Any, done: dict[int, Any]) -> Any:
-        """Rewrites the jaxprs in an equation's parameter, and leaves anything else as it is."""
-        if isinstance(value, (tuple, list)):
-            items = [self._rewrite_value(item, done) for item in value]
-            rebuild = getattr(value, "_make", type(value))  # Named tuples take separate fields.
-            return value if _identical(items, value) else rebuild(items)
-        if not isinstance(value, (Jaxpr, ClosedJaxpr)):
-            return value
-        # A jaxpr with several callers must stay one object, or it is lowered once for each.
-        if id(value) not in done:
-            done[id(value)] = self._rewrite_jaxpr(value, done)
-        return done[id(value)]
-
-    def _rewrite_jaxpr(self, jaxpr: Any, done: dict[int, Any]) -> Any:
-        # Jaxpr is tested first because newer JAX has one class for both.
-        if isinstance(jaxpr, Jaxpr):
-            eqns = [self._rewrite_equation(eqn, done) for eqn in jaxpr.eqns]
-            return jaxpr if _identical(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
-        inner = self._rewrite_value(jaxpr.jaxpr, done)
-        return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
-
-    def _rewrite_equation(self, eqn: JaxprEqn, done: dict[int, Any]) -> JaxprEqn:
-        if eqn.primitive in self._twins:
-            suits, twin = self._twins[eqn.primitive]
-            is_suited = suits(*(x.aval for x in eqn.invars), **eqn.params)
-            return eqn.replace(primitive=twin) if is_suited else eqn
-        params = {name: self._rewrite_value(value, done) for name, value in eqn.params.items()}
-        if _identical(list(params.values()), list(eqn.params.values())):
-            return eqn
-        return eqn.replace(params=params)
+    def _replace(self, equation: JaxprEqn) -> JaxprEqn:
+        if equation.primitive not in self._twins:
+            return equation
+        suits, twin = self._twins[equation.primitive]
+        is_suited = suits(*(x.aval for x in equation.invars), **equation.params)
+        return equation.replace(primitive=twin) if is_suited else equation
 
     def _call_rewritten(self, function: Callable[..., Any], *args: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        closed = self.rewrite(closed)
-        results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return trace(function, *args).rewritten(self.rewrite)(*args)
 
     def _make_twin(self, rule: Rule) -> Primitive:
         original = rule.primitive
@@ -116,7 +91,9 @@ class Rewriter:
             pulled = self._call_rewritten(pull_back, ad.instantiate_zeros(cotangent), fixed)
             return _overlay([None] * len(operands), pulled)
 
-        def batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+        def batch(_: Any, operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> Any:
+            if all(axis is None for axis in axes):
+                return twin.bind(*operands, **params), None
             implementation = None if None in axes else rule.in_lanes
             mapped = jax.vmap(functools.partial(if_plain, implementation, **params), tuple(axes))
             return self._call_rewritten(mapped, *operands), 0
@@ -125,7 +102,7 @@ class Rewriter:
         twin.def_effectful_abstract_eval(original.abstract_eval)
         ad.primitive_jvps[twin] = jvp
         ad.primitive_transposes[twin] = transpose
-        batching.primitive_batchers[twin] = batch
+        batching.fancy_primitive_batchers[twin] = batch
         mlir.register_lowering(twin, mlir.lower_fun(original.bind, multiple_results=False))
         lower_for_cpu = functools.partial(if_plain, rule.on_cpu)
         mlir.register_lowering(
@@ -138,10 +115,6 @@ def _is_plain(aval: Any) -> bool:
     """Whether an array has a known size other than 0, and is not sharded over an explicit axis."""
     sized = all(not jax.export.is_symbolic_dim(size) and size > 0 for size in aval.shape)
     return sized and not any(aval.sharding.spec)
-
-
-def _identical(new: Sequence[Any], old: Sequence[Any]) -> bool:
-    return all(a is b for a, b in zip(new, old, strict=True))
 
 
 def _overlay(values: Sequence[Any], replacements: dict[int, Any]) -> list[Any]:

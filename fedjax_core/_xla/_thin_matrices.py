@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, new_jaxpr_eqn, no_effects, primitives
+from jax.extend.core import Jaxpr, Literal, Var, new_jaxpr_eqn, no_effects, primitives
+
+from .._util._trees import is_key
+from ._jaxprs import map_jaxprs, trace
 
 _THIN, _LONG = 32, 64
 _CONTROL_FLOW = ("while", "cond", "jit")
@@ -28,10 +30,7 @@ def with_thin_matrices_transposed(function: Callable[..., Any], weights: Any) ->
     thin = {shape for shape in shapes if shape[0] >= _LONG and 1 < shape[1] <= _THIN}
 
     def rewritten(*arguments: Any) -> Any:
-        closed, like = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        jaxpr = _Transposer(thin).around_loops(closed.jaxpr)
-        results = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(like), results)
+        return trace(function, *arguments).rewritten(_Transposer(thin).around_loops)(*arguments)
 
     return rewritten if thin else function
 
@@ -49,7 +48,7 @@ class _Transposer:
         for equation in jaxpr.eqns:
             if equation.primitive.name != "while":
                 equations.append(
-                    equation.replace(params=_within(equation.params, self.around_loops))
+                    equation.replace(params=map_jaxprs(equation.params, self.around_loops))
                 )
                 continue
             own = _Transposer(self._shapes)
@@ -83,7 +82,7 @@ class _Transposer:
         """`None` unless the primitive can work on transposed arrays."""
         name, params, operands = equation.primitive.name, equation.params, equation.invars
         if name in _CONTROL_FLOW:
-            return _within(params, functools.partial(self._throughout, equation))
+            return map_jaxprs(params, functools.partial(self._throughout, equation))
         are_thin = list(map(self._is_thin, operands))
         gives_thin = any(map(self._is_thin, equation.outvars))
         is_uniform = all(t or not x.aval.shape for t, x in zip(are_thin, operands, strict=True))
@@ -101,8 +100,7 @@ class _Transposer:
         return None
 
     def _is_thin(self, atom: Any) -> bool:
-        is_key = jnp.issubdtype(getattr(atom.aval, "dtype", bool), jax.dtypes.prng_key)
-        return getattr(atom.aval, "shape", None) in self._shapes and not is_key
+        return getattr(atom.aval, "shape", None) in self._shapes and not is_key(atom.aval)
 
     def _twins_of(self, atoms: Any) -> list[Any]:
         return [self._twin(atom) if self._is_thin(atom) else atom for atom in atoms]
@@ -124,14 +122,3 @@ def _transpose(source: Var, target: Var, place: Any) -> Any:
     return new_jaxpr_eqn(
         [source], [target], primitive, params, no_effects, place.source_info, place.ctx
     )
-
-
-def _within(value: Any, rewrite: Callable[[Jaxpr], Jaxpr]) -> Any:
-    """Rewrites the jaxprs in an equation's parameters."""
-    if type(value) is dict:
-        return {name: _within(item, rewrite) for name, item in value.items()}
-    if type(value) is tuple:
-        return tuple(_within(item, rewrite) for item in value)
-    if isinstance(value, Jaxpr):  # Tested first, as newer JAX has one class for both.
-        return rewrite(value)
-    return value.replace(jaxpr=rewrite(value.jaxpr)) if isinstance(value, ClosedJaxpr) else value

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from fedjax_core._execution._assignment import assign
-from fedjax_core._execution._ragged import step_counter
+from fedjax_core._xla._jaxprs import trace
+from fedjax_core._xla._loops import step_counter
 
 
 def slots_by_device(capacity, mask, costs, width, devices):
@@ -45,5 +46,5 @@ def test_a_client_costs_the_steps_of_its_loops_unless_counting_them_is_the_work(
     def second_depends_on_first(slot):
         return jax.lax.fori_loop(0, two_loops(slot), lambda i, x: x + i, 0)
 
-    assert list(jax.vmap(step_counter(jax.make_jaxpr(two_loops)(0)))(jnp.arange(3))) == [25, 2, 10]
-    assert step_counter(jax.make_jaxpr(second_depends_on_first)(0)) is None
+    assert list(jax.vmap(step_counter(trace(two_loops, 0)))(jnp.arange(3))) == [25, 2, 10]
+    assert step_counter(trace(second_depends_on_first, 0)) is None

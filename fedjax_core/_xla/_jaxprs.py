@@ -1,0 +1,236 @@
+"""The one walker over jaxprs, and the small analyses and rewrites that are built on it.
+
+A jaxpr is JAX's record of a traced function: a list of equations, some of which hold further
+jaxprs in their parameters. Every function here that rewrites one returns the very same object if
+nothing changed, so that JAX's caches still find it.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Var,
+    get_opaque_trace_state,
+    jaxprs_in_params,
+)
+from jax.sharding import NamedSharding
+
+Rewrite = Callable[[Jaxpr], Jaxpr]
+
+# The inputs of these primitives' jaxprs are their last operands, and the outputs their results.
+CALLS = (
+    *("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"),
+    *("cond", "scan", "while"),
+)
+
+with jax.core.eval_context():
+    _TOP_LEVEL = get_opaque_trace_state()
+
+
+def is_top_level() -> bool:
+    """Whether a call would run now, and not be traced or interpreted."""
+    return get_opaque_trace_state() == _TOP_LEVEL and not jax.config.values["jax_disable_jit"]
+
+
+class Traced(NamedTuple):
+    """A traced function. Calling it replays the trace."""
+
+    closed: ClosedJaxpr
+    results: Any  # A pytree of shapes.
+
+    @property
+    def captured(self) -> list[Any]:
+        """The arrays that the function read without being given them."""
+        return list(self.closed.consts)
+
+    def flat(self, captured: Sequence[Any], *arrays: Any) -> list[Any]:
+        """The leaves of the results, from the leaves of the arguments."""
+        return jax.core.eval_jaxpr(self.closed.jaxpr, captured, *arrays)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.unflatten(self.flat(self.captured, *jax.tree.leaves(arguments)))
+
+    def unflatten(self, leaves: Iterable[Any]) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self.results), leaves)
+
+    def rewritten(self, function: Rewrite) -> "Traced":
+        return self._replace(closed=map_jaxprs(self.closed, function))
+
+
+def trace(function: Callable[..., Any], *arguments: Any, axis_env: Any = None) -> Traced:
+    """Traces `function` as it is now. The arguments are pytrees of arrays or of their shapes."""
+
+    # JAX keeps traces by function, so a new one sees a helper or a setting that has changed.
+    def anew(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    return Traced(*jax.make_jaxpr(anew, axis_env=axis_env, return_shape=True)(*arguments))
+
+
+def map_jaxprs(value: Any, function: Rewrite, done: dict[int, Any] | None = None) -> Any:
+    """Applies `function` to a jaxpr, or to the outermost jaxprs in an equation's parameters.
+
+    With `done`, a jaxpr that has several callers stays one object, and so is lowered only once.
+    """
+    if isinstance(value, dict):
+        items = [map_jaxprs(item, function, done) for item in value.values()]
+        return value if _identical(items, value.values()) else dict(zip(value, items, strict=True))
+    if isinstance(value, tuple | list):
+        items = [map_jaxprs(item, function, done) for item in value]
+        rebuild = getattr(value, "_make", type(value))  # Named tuples take separate fields.
+        return value if _identical(items, value) else rebuild(items)
+    if not isinstance(value, Jaxpr | ClosedJaxpr):
+        return value
+    done = {} if done is None else done
+    if id(value) not in done:
+        closed: Any = value
+        if isinstance(value, Jaxpr):  # This is tested first, as newer JAX has one class for both.
+            done[id(value)] = function(value)
+        else:
+            inner = map_jaxprs(closed.jaxpr, function, done)
+            done[id(value)] = value if inner is closed.jaxpr else closed.replace(jaxpr=inner)
+    return done[id(value)]
+
+
+def map_equations(jaxpr: Jaxpr, function: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
+    changed = list(map(function, jaxpr.eqns))
+    return jaxpr if _identical(changed, jaxpr.eqns) else jaxpr.replace(eqns=changed)
+
+
+def rewrite(value: Any, function: Rewrite) -> Any:
+    """Like `map_jaxprs`, but at every depth. The innermost jaxprs come first."""
+    done: dict[int, Any] = {}
+
+    def within(equation: JaxprEqn) -> JaxprEqn:
+        params = map_jaxprs(equation.params, throughout, done)
+        return equation if params is equation.params else equation.replace(params=params)
+
+    def throughout(jaxpr: Jaxpr) -> Jaxpr:
+        return function(map_equations(jaxpr, within))
+
+    return map_jaxprs(value, throughout, done)
+
+
+def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """The equations at every depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def _identical(new: Iterable[Any], old: Iterable[Any]) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    """These operands or results, without the literals."""
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def bind(equation: JaxprEqn, *operands: Any) -> list[Any]:
+    """Applies an equation's primitive to other operands."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def bytes_of(traced: Traced) -> int:
+    """An upper bound on the memory of one run: the size of every intermediate value."""
+    types: Iterator[Any] = (x.aval for step in equations(traced.closed) for x in step.outvars)
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in types if hasattr(x, "shape"))
+
+
+def inputs_reaching(
+    jaxpr: Any,
+    targets: Collection[str],
+    through: Collection[str] | None = None,
+    outputs: Iterable[Any] = (),
+) -> list[bool]:
+    """For each input, whether it flows into a primitive in `targets`, or into one of `outputs`.
+
+    It may pass through calls and loops, and the primitives in `through`: by default, through all.
+    """
+    reaching = set(variables(outputs))
+    for equation in reversed(jaxpr.eqns):
+        name, results = equation.primitive.name, [x in reaching for x in equation.outvars]
+        if name in CALLS:
+            for inner in jaxprs_in_params(equation.params):
+                wanted = [x for x, on in zip(inner.outvars, results, strict=False) if on]
+                found = inputs_reaching(inner, targets, through, wanted)
+                operands = zip(reversed(equation.invars), reversed(found), strict=False)
+                reaching.update(variables(x for x, on in operands if on))
+        elif name in targets or (any(results) and (through is None or name in through)):
+            reaching.update(variables(equation.invars))
+    return [var in reaching for var in jaxpr.invars]
+
+
+def needed_for(jaxpr: Jaxpr, outputs: Iterable[Any], with_effects: bool) -> list[JaxprEqn]:
+    """The equations that `outputs` depend on, in order, and if asked all that have effects."""
+    needed, kept = set(variables(outputs)), []
+    for equation in reversed(jaxpr.eqns):
+        if (with_effects and equation.effects) or not needed.isdisjoint(equation.outvars):
+            kept.append(equation)
+            needed.update(variables(equation.invars))
+    return kept[::-1]
+
+
+def pruned(jaxpr: Jaxpr) -> Jaxpr:
+    """The jaxpr without the equations whose results are never used."""
+    kept = needed_for(jaxpr, jaxpr.outvars, with_effects=True)
+    return jaxpr if len(kept) == len(jaxpr.eqns) else jaxpr.replace(eqns=kept)
+
+
+def used_inputs(jaxpr: Any) -> list[bool]:
+    """For each input, whether an equation reads it or it is returned."""
+    read = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
+    used = set(variables(read))
+    return [var in used for var in jaxpr.invars]
+
+
+def without_meshes(jaxpr: Jaxpr) -> Jaxpr:
+    """Removes the mesh that JAX writes into the type of an array that several devices hold.
+
+    Every result of a computation has such a type, and so has whatever is derived from it. Inside
+    `shard_map` those types are refused, so a client could not use an earlier stage's result, or
+    weights that its function captured.
+    """
+    captured: list[Any] = jaxpr.constvars
+    if all(var.aval.sharding.mesh.empty for var in captured):
+        return jaxpr
+    return rewrite(jaxpr, _with_bare_types)
+
+
+def _with_bare_types(jaxpr: Jaxpr) -> Jaxpr:
+    renamed: dict[Var, Var] = {}
+
+    def bare(atom: Any) -> Any:
+        aval = atom.aval
+        if isinstance(aval, jax.core.ShapedArray):
+            aval = jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+        if isinstance(atom, Literal):
+            return Literal(atom.val, aval)
+        return renamed.setdefault(atom, type(atom)(aval))
+
+    def bare_equation(equation: JaxprEqn) -> JaxprEqn:
+        names = ("sharding", "out_sharding")
+        unset = {x: None for x in names if isinstance(equation.params.get(x), NamedSharding)}
+        return equation.replace(
+            invars=list(map(bare, equation.invars)),
+            outvars=list(map(bare, equation.outvars)),
+            params=equation.params | unset,
+        )
+
+    return jaxpr.replace(
+        eqns=list(map(bare_equation, jaxpr.eqns)),
+        constvars=list(map(bare, jaxpr.constvars)),
+        invars=list(map(bare, jaxpr.invars)),
+        outvars=list(map(bare, jaxpr.outvars)),
+    )
