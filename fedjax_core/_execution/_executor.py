@@ -5,8 +5,6 @@ import contextlib
 import contextvars
 import dataclasses
 import operator
-import os
-import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -14,6 +12,7 @@ import jax
 
 from .._language._graph import Graph, needs_cohort, raise_failed_checks
 from .._types._types import Type
+from .._util._machine import usable_cores
 from .._values._arguments import from_outputs, to_inputs
 from .._values._clients import Cohort
 from .._values._conversion import check_runnable
@@ -175,13 +174,12 @@ def use_cpu_cores(count: int | None = None) -> None:
     Call it before JAX computes anything. It has no effect on a GPU or TPU.
 
     Args:
-      count: The number of devices. By default, the cores that this process may use.
+      count: The number of devices. By default, the cores that this process may use, within a
+        container's quota.
     """
     check_count("count", count, 1)
-    if count is None:
-        count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     try:
-        jax.config.update("jax_num_cpu_devices", count)
+        jax.config.update("jax_num_cpu_devices", count or usable_cores())
     except RuntimeError as error:
         raise RuntimeError(
             "fc.use_cpu_cores() must be called before JAX computes anything. "

@@ -1,27 +1,25 @@
 """How much memory the devices have, and what to do when it is not enough."""
 
-import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from .._util._machine import host_memory
+
 ADVICE = (
     "Run fewer clients together, with fc.Executor(chunk_size=...), or use smaller batches. If the "
     "computation holds a value for every client, as a median does, use a smaller cohort."
 )
-_UNKNOWN = 2**40
 
 
 def device_memory(device: Any = None) -> int:
-    """The bytes that a device can hold: by default the first. CPU devices share the host's."""
+    """The bytes that a device can hold: by default the first. CPU devices share the host's.
+
+    In a container, the host's memory is the container's limit.
+    """
     stats = (jax.local_devices()[0] if device is None else device).memory_stats() or {}
-    if "bytes_limit" in stats:
-        return stats["bytes_limit"]
-    if sys.platform == "win32":
-        return _UNKNOWN
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return stats.get("bytes_limit") or host_memory()
 
 
 def free_memory(devices: Sequence[Any]) -> int:
