@@ -12,10 +12,10 @@ import numpy as np
 
 from .. import data
 from ..data import FederatedDataset
-from ..data._display._summary import LABEL_NAMES
+from ..data._display import LABEL_NAMES
+from ..data._folder import MANIFEST
 from ..data._load import arranged, read
-from ..data._options import MissingSplit, Options, match_column
-from ..data._storage._folder import MANIFEST
+from ..data._sources import MissingSplit, Options, match_column
 from ._data_flags import PARTITION_DEFAULTS, TABLE_FLAGS, add_data_flags
 
 __all__ = ["add_data_flags", "is_text", "load_data", "num_classes"]

@@ -6,12 +6,12 @@ import json
 
 from fedjax_core._util._checks import MAX_SEED
 
-from ..data._arranging import as_classes
 from ..data._dataset import from_contents
-from ..data._display._summary import facts, summary
+from ..data._display import facts, summary
 from ..data._load import read
-from ..data._options import find_column
-from ..data._storage._text import Text
+from ..data._preprocessing import as_classes
+from ..data._sources import find_column
+from ..data._storage import Text
 from ._data import in_terms_of_flags, partitioned, reading_options, usual_label
 from ._data_flags import PARTITION_DEFAULTS, add_partition_flags, add_reading_flags
 from ._flags import integer

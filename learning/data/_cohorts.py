@@ -16,7 +16,7 @@ from fedjax_core._util._checks import check_integer
 
 from ._columns import Columns, checked_width, to_device
 from ._contents import Contents, rows_of
-from ._storage._memory import aligned, mapping_of, row_bytes
+from ._storage import aligned, mapping_of, row_bytes
 
 _SMALLEST_DEFAULT_CAPACITY = 8
 _MAX_ROWS = 2**31 - 1

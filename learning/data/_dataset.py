@@ -15,14 +15,12 @@ from numpy.typing import ArrayLike
 
 import fedjax_core as fc
 
-from . import _transforms
 from ._client_ids import ClientIndex, as_id_array, group_rows
 from ._cohorts import Cohorts, capacity_for
 from ._columns import Columns, as_columns, concatenate_clients, describe, num_rows, stored
-from ._contents import Contents, rows_of
-from ._display._html import as_html
-from ._display._plots import plot_labels, plot_sizes
-from ._storage._folder import write_folder
+from ._contents import Contents, filtered, mapped, rows_of
+from ._display import as_html, plot_labels, plot_sizes
+from ._folder import write_folder
 
 Ids = Iterable[int | str] | ArrayLike
 
@@ -210,7 +208,7 @@ class FederatedDataset:
 
     def filter(self, keep: Callable[[dict[str, np.ndarray]], ArrayLike]) -> FederatedDataset:
         """Only the examples for which `keep(columns)` is true. A client may be left with none."""
-        return self._with(_transforms.filtered(self._contents, keep(self.columns)))
+        return self._with(filtered(self._contents, keep(self.columns)))
 
     def map(
         self,
@@ -224,7 +222,7 @@ class FederatedDataset:
           function: Gets NumPy arrays. A column that it returns as it came is not copied.
           batch_size: The most rows to pass at once, which bounds the memory. By default, all.
         """
-        return self._with(_transforms.mapped(self._contents, function, batch_size))
+        return self._with(mapped(self._contents, function, batch_size))
 
     def _with(self, contents: Contents) -> FederatedDataset:
         return from_contents(contents, self._cohorts.place, like=self)

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._arranging import reshaped, with_label
 from ._client_ids import as_id_array
 from ._dataset import FederatedDataset, from_contents
-from ._named._catalogue import NAMES, is_name, read_named
-from ._options import TABLE_OPTIONS, TEXT_FILE_OPTIONS, Options, match_column
-from ._readers._paths import read_path, without
-from ._tables._frames import frame_batch, is_table
-from ._tables._table import read_table
+from ._named import NAMES, is_name, read_named
+from ._paths import read_path, without
+from ._preprocessing import reshaped, with_label
+from ._sources import TABLE_OPTIONS, TEXT_FILE_OPTIONS, Options, match_column
+from ._table import read_table
+from ._typed_tables import frame_batch, is_table
 
 
 def load(

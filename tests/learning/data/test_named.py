@@ -16,7 +16,7 @@ import pytest
 from data_support import image_column, plain, write_tff
 
 from fedjax_core.learning.data import load, synthetic
-from fedjax_core.learning.data._named._catalogue import FILES
+from fedjax_core.learning.data._named import FILES
 
 IDX = [struct.pack(">4I2B", 0x803, 1, 1, 2, 51, 255), struct.pack(">2IB", 0x801, 1, 7)] * 2
 

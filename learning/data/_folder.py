@@ -14,11 +14,9 @@ import numpy as np
 
 from fedjax_core._util._text import printable
 
-from .._client_ids import as_id_array
-from .._contents import Contents
-from ._memory import blocks, map_file, raw_bytes
-from ._spool import Column
-from ._text import Text
+from ._client_ids import as_id_array
+from ._contents import Contents
+from ._storage import Column, Text, blocks, map_file, raw_bytes
 
 MANIFEST = "fedjax-core.json"
 _FORMAT, _VERSION = "fedjax-core data set", 1

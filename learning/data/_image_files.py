@@ -3,17 +3,17 @@
 import math
 import re
 import struct
+import tarfile
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from .._client_ids import as_id_array, group_rows
-from .._contents import Contents
-from .._options import MissingSplit, Options, folded
-from .._storage._collector import Collector
-from .._storage._memory import blocks
-from ._files import check_unpacked, is_packed, open_unpacked
+from ._client_ids import as_id_array, group_rows
+from ._columns import Collector
+from ._contents import Contents
+from ._sources import MissingSplit, Options, check_unpacked, folded, is_packed, open_unpacked
+from ._storage import blocks
 
 _BLOCK_BYTES = 1 << 20
 # Each role's type byte, dtype and rank. Column 2 of QMNIST's extended labels is the writer.
@@ -159,3 +159,26 @@ def _check_size(path: Path, declared: int, found: int) -> None:
         )
     if found > declared:
         raise ValueError(f"{path} holds more than the {declared:,} bytes of values it declares.")
+
+
+_BATCHES = {"train": [f"data_batch_{i}.bin" for i in range(1, 6)], "test": ["test_batch.bin"]}
+_RECORD_BYTES = 1 + 3 * 32 * 32  # The label, then the red, green and blue planes.
+
+
+def read_cifar10(path: Path, split: str) -> Contents:
+    found = {}
+    try:
+        with open_unpacked(path) as file, tarfile.open(fileobj=file, mode="r|") as archive:
+            for member in archive:
+                name = member.name.rpartition("/")[2]
+                if name in _BATCHES[split] and member.isfile():
+                    found[name] = archive.extractfile(member).read()  # type: ignore[union-attr]
+    except tarfile.TarError as error:
+        raise ValueError(f"{path} is truncated or is not a tar archive: {error}.") from None
+    for name in _BATCHES[split]:
+        if not found.get(name) or len(found[name]) % _RECORD_BYTES:
+            raise ValueError(f"{path} lacks a whole {name}. It must be CIFAR-10's binary version.")
+    joined = b"".join(found.pop(name) for name in _BATCHES[split])
+    records = np.frombuffer(joined, np.uint8).reshape(-1, _RECORD_BYTES)
+    images = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+    return scaled_images(images, records[:, 0], np.zeros(len(records), np.int64))

@@ -2,19 +2,28 @@
 
 import dataclasses
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from .._contents import Contents
-from .._dataset import FederatedDataset, from_contents
-from .._options import TABLE_OPTIONS, TEXT_FILE_OPTIONS, Options, find_column
-from .._storage._folder import MANIFEST, read_folder
-from .._tables._files import read_table_files
-from ._files import open_unpacked, split_and_rest, unpacked_name
-from ._hdf5 import HDF5_MAGIC, read_hdf5
-from ._idx import is_idx, read_idx_folder
-from ._leaf import read_leaf
-from ._play import looks_like_play, read_play
+from ._cells import Batch
+from ._client_files import HDF5_MAGIC, looks_like_play, read_hdf5, read_leaf, read_play
+from ._contents import Contents
+from ._csv import csv_batches
+from ._dataset import FederatedDataset, from_contents
+from ._folder import MANIFEST, read_folder
+from ._image_files import is_idx, read_idx_folder
+from ._sources import (
+    TABLE_OPTIONS,
+    TEXT_FILE_OPTIONS,
+    Options,
+    find_column,
+    open_unpacked,
+    split_and_rest,
+    unpacked_name,
+)
 from ._sqlite import SQLITE_MAGIC, read_sqlite
+from ._table import read_table
+from ._typed_tables import npz_batches, npz_splits, parquet_batches
 
 _KINDS = {
     **dict.fromkeys([".sqlite", ".sqlite3", ".db"], "SQLite"),
@@ -153,7 +162,7 @@ def _read_files(
     if kind != "CSV":
         options.refuse(TEXT_FILE_OPTIONS, source, kind)
     if kind in ("CSV", "Parquet", "NPZ"):
-        return read_table_files(kind, files, rest, source, options)
+        return _read_table_files(kind, files, rest, source, options)
     options.refuse(["client_column", *TABLE_OPTIONS], source, f"{kind}, with clients of its own")
     if kind != "LEAF" and len(files) > 1:
         raise ValueError(f"{source} holds both {files[0].name} and {files[1].name}. Give one file.")
@@ -161,3 +170,48 @@ def _read_files(
         return (read_sqlite if kind == "SQLite" else read_hdf5)(files[0], options)
     options.check_no_split(source, split_and_rest(source)[0])
     return read_leaf(files, options) if kind == "LEAF" else read_play(files[0], options)
+
+
+_TABLE_READERS = {"CSV": csv_batches, "Parquet": parquet_batches, "NPZ": npz_batches}
+_SHARD = re.compile(r"\d+-of-\d+|^part-\d+")  # As Hugging Face, Spark and Arrow name them.
+
+
+def _read_table_files(
+    kind: str, files: list[Path], rest: dict[str, list[Path]], source: Path, options: Options
+) -> Contents:
+    """`rest` are the source's other splits, with which these files share columns and classes."""
+    others = [path for paths in rest.values() for path in paths]
+    inner = npz_splits(files[0]) if kind == "NPZ" else []
+    split = options.choose_split(inner, source) if inner else None
+    if split is None and options.split_column is None:
+        options.check_no_split(source, split_and_rest(source)[0])
+    owners = _clients_by_file(files, others) if options.client_column is None else {}
+
+    def batches(paths: list[Path], split: str | None) -> Iterator[Batch]:
+        for path in paths:
+            found = (
+                npz_batches(path, options, split) if split else _TABLE_READERS[kind](path, options)
+            )
+            yield from (dataclasses.replace(batch, owner=owners.get(path)) for batch in found)
+
+    def elsewhere() -> Iterator[Batch]:
+        yield from batches(others, None)
+        for other in inner:
+            yield from batches(files if other != split else [], other)
+
+    listed = [owners[path] for path in files if path in owners]
+    if split != "train" and "train" in inner:
+        training = batches(files, "train")
+    else:
+        training = batches(rest.get("train", []), None)
+    return read_table(batches(files, split), source, options, elsewhere(), listed, training)
+
+
+def _clients_by_file(files: list[Path], others: list[Path]) -> dict[Path, str]:
+    """Each file's client, unless the files are parts of one table."""
+    paths = files + others
+    is_by_name = all(split_and_rest(path)[0] for path in paths)
+    names = {p: split_and_rest(p)[1] if is_by_name else unpacked_name(p).stem for p in paths}
+    if len(set(names.values())) == 1 or all(map(_SHARD.search, names.values())):
+        return {}
+    return names

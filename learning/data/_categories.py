@@ -1,0 +1,225 @@
+"""Columns of names, such as client ids and text labels, gathered over many batches."""
+
+import json
+import unicodedata
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._cells import MISSING, NUMBER_LIKE, Batch, arrow, as_mask, not_a_number, seem_numbers
+from ._storage import aligned, frozen
+from ._table import is_string, plain
+
+# The distinct names, each row's index into them, and which rows have none.
+Coded = tuple[Any, np.ndarray, np.ndarray | None]
+_MAX_COMPARED = 10_000
+
+
+def encode(cells: Any, missing: Sequence[str]) -> Coded:
+    """Outer spaces, and the way an accent is composed, do not tell names apart."""
+    pa, pc = arrow()
+    names, codes = distinct(cells)
+    lacking = names.is_null()
+    if not pa.types.is_integer(names.type):
+        names = pc.utf8_trim_whitespace(names.cast(pa.large_string()))
+        if not pc.all(pc.string_is_ascii(names), min_count=0).as_py():
+            composed = [name and unicodedata.normalize("NFC", name) for name in names.to_pylist()]
+            names = pa.array(composed, names.type)
+        lacking = pc.or_(lacking, pc.is_in(names, pa.array(missing, names.type)))
+    return names, codes, as_mask(lacking)[codes] if pc.any(lacking).as_py() else None
+
+
+def encode_ids(cells: Any, batch: Batch, column: str) -> Coded:
+    pa, pc = arrow()
+    try:
+        if pa.types.is_floating(cells.type):  # pandas makes floats of integers with gaps.
+            cells = pc.if_else(pc.is_nan(cells), None, cells).cast(pa.int64())
+        elif not (is_string(cells.type) or pa.types.is_integer(cells.type)):
+            cells = cells.cast(pa.string())
+    except pa.ArrowException:
+        raise ValueError(
+            f"Column {column!r} of {batch.source} must hold integers or text, not {cells.type}."
+        ) from None
+    return encode(cells, [""])
+
+
+def warn_of_lookalikes(names: Collection[str], what: str) -> None:
+    """Such as "Ill" and "ill.". Single letters are classes of their own in character data."""
+    seen: dict[str, str] = {}
+    for name in names if len(names) <= _MAX_COMPARED else ():
+        key = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        if len(key) > 1 and (twin := seen.setdefault(key, name)) != name:
+            warnings.warn(f"{twin!r} and {name!r} are different {what}.", stacklevel=2)
+            return
+
+
+class Names:
+    """Numbers each batch's names on from the last, and sorts them all at the end."""
+
+    def __init__(self) -> None:
+        self._parts: list[Any] = []
+        self._codes: list[np.ndarray] = []
+        self._count = 0
+
+    def add(self, names: Any, codes: np.ndarray) -> None:
+        """`codes` are those of the rows that are kept."""
+        self._parts.append(names)
+        self._codes.append(codes + self._count if self._count else codes)
+        self._count += len(names)
+
+    def finish(self) -> tuple[Any, np.ndarray]:
+        """The sorted names that occur, and each row's index into them."""
+        pa, pc = arrow()
+        codes = self._codes[0] if len(self._codes) == 1 else np.concatenate(self._codes)
+        kinds = {part.type for part in self._parts}  # Each file has its own.
+        common = pa.int64() if all(map(pa.types.is_integer, kinds)) else pa.large_string()
+        names = pa.concat_arrays([p.cast(common) if len(kinds) > 1 else p for p in self._parts])
+        is_used = np.zeros(len(names), bool)
+        is_used[codes] = True
+        if is_used.all() and as_mask(pc.less(names[:-1], names[1:])).all():
+            return names, codes
+        used = np.flatnonzero(is_used)
+        order = used[pc.sort_indices(names.take(used)).to_numpy()]
+        names = names.take(order)
+        is_new = np.concatenate([[True], as_mask(pc.not_equal(names[1:], names[:-1]))])
+        ranks = np.zeros(self._count, np.int32)
+        ranks[order] = np.cumsum(is_new) - 1
+        return names.filter(is_new), ranks.take(codes)
+
+
+class Classes(Names):
+    """One column. Its classes are the `given` ones, or else all that occur, sorted."""
+
+    def __init__(
+        self, column: str, given: Sequence[str] | None, guessed_from: Batch | None
+    ) -> None:
+        super().__init__()
+        self._column, self.given = column, given
+        self._suspect = _first_word(guessed_from, column) if guessed_from else None
+        self._elsewhere: set[str] = set()
+
+    def read(self, cells: Any, batch: Batch) -> Coded:
+        pa, pc = arrow()
+        if pa.types.is_floating(cells.type):
+            cells = pc.if_else(pc.is_nan(cells), None, cells)
+        if pa.types.is_nested(cells.type):
+            raise ValueError(f"Column {self._column!r} of {batch.source} has several values a row.")
+        cells = cells if is_string(cells.type) else cells.cast(pa.string())
+        names, codes, lacking = encode(cells, [m for m in MISSING if m not in (self.given or ())])
+        if self.given is not None:
+            unknown = ~as_mask(pc.is_in(names, pa.array(self.given, names.type)))[codes]
+            if len(rows := np.flatnonzero(unknown if lacking is None else unknown & ~lacking)):
+                name = names[codes[rows[0]]].as_py()
+                raise ValueError(
+                    f"{batch.where(rows[0], self._column)}, holds {name!r}, "
+                    f"which is not among the known classes {list(self.given[:20])}."
+                )
+        return names, codes, lacking
+
+    def note(self, cells: Any, batch: Batch) -> None:
+        """Makes room for the classes of another split, so that all splits number them alike."""
+        names, codes, lacking = self.read(cells, batch)
+        used = np.unique(codes if lacking is None else codes[~lacking])
+        self._elsewhere.update(names.take(used).to_pylist())
+
+    def note_categories(self, cells: Any, batch: Batch) -> None:
+        """Slices of one categorical column share its categories, whichever they hold."""
+        pa = arrow()[0]
+        if self.given is None and pa.types.is_dictionary(cells.type):
+            for chunk in cells.chunks:
+                self.note(plain(pa.chunked_array([chunk.dictionary])), batch)
+
+    def numbered(
+        self, order: np.ndarray | None, source: object
+    ) -> tuple[np.ndarray, tuple[str, ...]]:
+        """The class of each row in `order`, and the name of each class."""
+        found, codes = self.finish()
+        if self._suspect and seem_numbers(found, np.bincount(codes)):
+            raise not_a_number(*self._suspect)
+        found = found.to_pylist()
+        known = {*found, *self._elsewhere}
+        if self._elsewhere:  # The other splits also count the rows that this one drops.
+            known |= {name for part in self._parts for name in part.to_pylist()} - {None, *MISSING}
+        names = tuple(self.given or sorted(known))
+        warn_of_lookalikes(names, f"classes in column {self._column!r} of {source}")
+        number = {name: i for i, name in enumerate(names)}
+        codes = codes if order is None else codes.take(order)
+        numbers = np.array([number[name] for name in found], np.int32)
+        return frozen(numbers.take(codes, out=aligned(codes.shape, np.int32))), names
+
+
+def _first_word(batch: Batch, column: str) -> tuple[Batch, int, str, str] | None:
+    """The cell to blame if a column that starts with text turns out to hold numbers."""
+    pa, pc = arrow()
+    if not is_string(batch.table[column].type):
+        return None
+    cells = pc.utf8_trim_whitespace(batch.table[column][:1000].fill_null(""))
+    is_missing = pc.is_in(cells, pa.array(MISSING, cells.type))
+    row = max(
+        pc.index(pc.or_(pc.match_substring_regex(cells, NUMBER_LIKE), is_missing), False).as_py(), 0
+    )
+    return Batch(None, batch.source, batch.row_number), row, column, cells[row].as_py()
+
+
+def hugging_face_classes(schema: Any) -> dict[str, tuple[str, ...]]:
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = features.get("info", {}).get("features", {})
+    named = {n: f for n, f in features.items() if isinstance(f, dict) and "names" in f}
+    return {name: tuple(map(str, feature["names"])) for name, feature in named.items()}
+
+
+_LEAST_ROWS, _MAX_WIDTH, _SLOTS_A_ROW = 10_000, 32, 8
+
+
+def distinct(cells: Any) -> tuple[Any, np.ndarray]:
+    """The distinct values of an Arrow column, a null included, and each row's index into them."""
+    pa, pc = arrow()
+    if len(cells) >= _LEAST_ROWS and not cells.null_count:
+        array = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+        limit = min(_SLOTS_A_ROW * len(array), 2**31 - 1)
+        keys = (_integer_keys if pa.types.is_integer(array.type) else _text_keys)(array, limit)
+        if keys is not None:
+            table = np.full(keys.max() + 1, -1, np.int32)
+            table[keys] = np.arange(len(keys), dtype=np.int32)
+            occurs = table >= 0
+            return array.take(table[occurs]), (np.cumsum(occurs, dtype=np.int32) - 1)[keys]
+    coded = pc.dictionary_encode(cells, null_encoding="encode").combine_chunks()
+    return coded.dictionary, coded.indices.to_numpy()
+
+
+def _integer_keys(array: Any, limit: int) -> np.ndarray | None:
+    values = array.to_numpy()
+    least, most = int(values.min()), int(values.max())
+    return values.astype(np.int64) - least if most - least < limit and most < 2**63 else None
+
+
+def _text_keys(array: Any, limit: int) -> np.ndarray | None:
+    _, offsets, data = array.buffers()
+    width = np.int64 if arrow()[0].types.is_large_string(array.type) else np.int32
+    offsets = np.frombuffer(offsets, width)[array.offset : array.offset + len(array) + 1]
+    lengths = np.diff(offsets)
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    if not 0 < longest <= _MAX_WIDTH:
+        return None
+    text = np.frombuffer(data, np.uint8)[offsets[0] : offsets[-1]]
+    starts = None if shortest == longest else (offsets[:-1] - offsets[0]).astype(np.intp)
+    keys, slots = np.zeros(len(array), np.int32), 1
+    for place in range(longest):
+        digits = (
+            text[place::longest].copy()
+            if starts is None
+            else text[place:].take(starts, mode="clip")
+        )
+        if place < shortest:
+            digits -= digits.min()
+        else:  # The end of a text is the lowest digit. UTF-8 has no byte 255 to wrap around.
+            goes_on = lengths > place
+            digits = (digits - digits[goes_on].min() + 1) * goes_on
+        if (base := int(digits.max()) + 1) > 1:
+            if (slots := slots * base) > limit:
+                return None
+            keys *= base
+            keys += digits
+    return keys

@@ -1,1 +1,0 @@
-"""Summaries, notebook displays and plots of a data set."""

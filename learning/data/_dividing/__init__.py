@@ -1,1 +1,0 @@
-"""Dividing examples among clients, and between training and testing."""

@@ -1,1 +1,0 @@
-"""Where columns live: in memory, in temporary files, and in the stored form."""

@@ -1,1 +1,0 @@
-"""Tables: CSV, Parquet, pandas and Arrow."""
