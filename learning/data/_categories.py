@@ -1,4 +1,4 @@
-"""Columns of names, such as client ids and text labels, gathered over many batches."""
+"""Numbers the client ids and the text labels of a table, over all its batches."""
 
 import json
 import unicodedata
@@ -8,9 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from ._cells import MISSING, NUMBER_LIKE, Batch, arrow, as_mask, not_a_number, seem_numbers
+from fedjax_core._util._text import printable
+
+from ._cells import (
+    MISSING,
+    NUMBER_LIKE,
+    Batch,
+    arrow,
+    as_mask,
+    is_string,
+    not_a_number,
+    plain,
+    seem_numbers,
+)
 from ._storage import aligned, frozen
-from ._table import is_string, plain
 
 # The distinct names, each row's index into them, and which rows have none.
 Coded = tuple[Any, np.ndarray, np.ndarray | None]
@@ -51,7 +62,7 @@ def warn_of_lookalikes(names: Collection[str], what: str) -> None:
     for name in names if len(names) <= _MAX_COMPARED else ():
         key = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
         if len(key) > 1 and (twin := seen.setdefault(key, name)) != name:
-            warnings.warn(f"{twin!r} and {name!r} are different {what}.", stacklevel=2)
+            warnings.warn(printable(f"{twin!r} and {name!r} are different {what}."), stacklevel=2)
             return
 
 
@@ -174,7 +185,11 @@ _LEAST_ROWS, _MAX_WIDTH, _SLOTS_A_ROW = 10_000, 32, 8
 
 
 def distinct(cells: Any) -> tuple[Any, np.ndarray]:
-    """The distinct values of an Arrow column, a null included, and each row's index into them."""
+    """The distinct values of an Arrow column, a null included, and each row's index into them.
+
+    Ids such as `site-01234` vary in few places, by few characters. Read as the digits of one
+    number, they index a small table, which is several times faster than hashing every row.
+    """
     pa, pc = arrow()
     if len(cells) >= _LEAST_ROWS and not cells.null_count:
         array = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()

@@ -1,4 +1,4 @@
-"""Some rows of a table, with what is needed to say where a cell is."""
+"""Turns a table's cells into numbers, arrays and images. A bad cell is never silently NaN."""
 
 import dataclasses
 import io
@@ -10,6 +10,9 @@ import numpy as np
 
 from fedjax_core._util._optional import require
 
+from ._sources import check_unpacked
+from ._storage import row_bytes
+
 
 def arrow() -> tuple[Any, Any]:
     return require("pyarrow", "data"), require("pyarrow.compute", "data")
@@ -17,6 +20,8 @@ def arrow() -> tuple[Any, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
+    """Some rows of a table, with what is needed to say where a cell is."""
+
     table: Any
     source: object
     row_number: Callable[[int], int]  # From a position here to the row that the user sees.
@@ -25,6 +30,22 @@ class Batch:
 
     def where(self, row: int, column: str) -> str:
         return f"{self.source}, row {self.row_number(int(row))}, column {column!r}"
+
+
+def is_string(kind: Any) -> bool:
+    types = arrow()[0].types
+    return types.is_string(kind) or types.is_large_string(kind)
+
+
+def plain(column: Any) -> Any:
+    """Categories as their values, and times and string views as strings."""
+    pa = arrow()[0]
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    is_time = pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type)
+    if is_time or pa.types.is_string_view(column.type):
+        column = column.cast(pa.large_string())
+    return column
 
 
 def counted_from(first: int) -> Callable[[int], int]:
@@ -161,6 +182,7 @@ def _typed_values(column: Any, batch: Batch, name: str) -> Values:
     if missing is not None:
         missing = np.asarray(missing.reshape(shape[0], -1).any(axis=1))
     if present is not None:
+        check_unpacked(batch.source, len(column) * row_bytes(values))
         values = _spread(values, present, len(column), 0)
         missing = _spread(
             np.zeros(shape[0], bool) if missing is None else missing, present, len(column), True
@@ -219,6 +241,7 @@ def _images(files: Any, batch: Batch, name: str) -> Values:
             except (OSError, SyntaxError, ValueError, Warning, pillow.DecompressionBombError) as e:
                 cause = "unknown format" if isinstance(e, pillow.UnidentifiedImageError) else e
                 raise ValueError(f"{batch.where(row, name)}, is no sound image: {cause}") from None
+            check_unpacked(batch.source, len(files) * images[0].nbytes)
             if images[-1].shape != images[0].shape:
                 raise ValueError(
                     f"{batch.where(row, name)}, is an image of shape {images[-1].shape}, but "

@@ -1,4 +1,4 @@
-"""Turning a stream of clients' rows into a data set's contents."""
+"""Reads files that list clients one by one: TFF's HDF5, LEAF's JSON, and plays."""
 
 import io
 import itertools
@@ -27,8 +27,8 @@ from ._sources import (
 )
 
 
-class Gatherer:
-    """Takes batches in which runs of rows have an owner. An owner may have many runs."""
+class ClientRows:
+    """Groups rows by client. They come in runs, and one client may own many of those."""
 
     def __init__(self, source: object, options: Options) -> None:
         self._source, self._unwanted = source, options.drop_columns
@@ -48,13 +48,16 @@ class Gatherer:
                 f"{self._source} declares {declared!r} examples for client {owner!r}, "
                 f"but holds {count}."
             )
-        self._owners.append(owner)
-        self._lengths.append(count)
+        self._add_owners([(owner, count)])
 
     def add_runs(
         self, runs: Iterable[tuple[Any, int]], columns: Mapping[str, Any], where: str
     ) -> None:
         self._collector.add(columns, where)
+        self._add_owners(runs)
+
+    def _add_owners(self, runs: Iterable[tuple[Any, int]]) -> None:
+        check_unpacked(self._source, self._collector.nbytes)
         for owner, length in runs:
             self._owners.append(owner)
             self._lengths.append(length)
@@ -79,7 +82,8 @@ HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
 
 def read_hdf5(path: Path, options: Options) -> Contents:
-    h5py, gatherer, declared = require("h5py", "data"), Gatherer(path, options), 0
+    """The file has a dataset `/examples/CLIENT/FEATURE` for each client's column."""
+    h5py, rows, declared = require("h5py", "data"), ClientRows(path, options), 0
     options.check_no_split(path, split_and_rest(path)[0])
     check_not_empty(path)
     try:
@@ -87,17 +91,17 @@ def read_hdf5(path: Path, options: Options) -> Contents:
             clients = _hdf5_member(file, "examples", h5py.Group, path)
             for owner in clients:
                 group, columns = _hdf5_member(clients, owner, h5py.Group, path), {}
-                for name in filter(gatherer.wants, sorted(group)):
+                for name in filter(rows.wants, sorted(group)):
                     dataset = _hdf5_member(group, name, h5py.Dataset, path)
                     _check_stored(dataset, path)
                     check_unpacked(path, declared := declared + dataset.nbytes)
                     columns[name] = dataset[()]
-                gatherer.add_client(owner, columns)
+                rows.add_client(owner, columns)
     except (OSError, KeyError, RuntimeError) as error:
         if getattr(error, "errno", None):  # The system's own, such as a full disk.
             raise
         raise ValueError(f"{path} is truncated, damaged or not an HDF5 file: {error}") from None
-    return gatherer.finish()
+    return rows.finish()
 
 
 def _hdf5_member(group: Any, name: str, kind: type, path: Path) -> Any:
@@ -126,15 +130,16 @@ def _check_stored(dataset: Any, path: Path) -> None:
 
 
 def read_leaf(paths: Sequence[Path], options: Options) -> Contents:
-    gatherer = Gatherer(paths[0] if len(paths) == 1 else paths[0].parent, options)
+    """Each file is a shard, which holds the `x` and `y` of some users."""
+    rows = ClientRows(paths[0] if len(paths) == 1 else paths[0].parent, options)
     homes: dict[str, Path] = {}
     for path in paths:
         for user, count, data in _leaf_users(path):
             if user in homes:
                 raise ValueError(f"User {user!r} is in {homes[user]} and again in {path}.")
             homes[user] = path
-            gatherer.add_client(user, _leaf_columns(data), count)
-    return gatherer.finish()
+            rows.add_client(user, _leaf_columns(data), count)
+    return rows.finish()
 
 
 def _leaf_users(path: Path) -> list[tuple[str, Any, dict[str, Any]]]:
@@ -184,7 +189,8 @@ def looks_like_play(head: bytes) -> bool:
 
 
 def read_play(path: Path, options: Options) -> Contents:
-    gatherer = Gatherer(path, options)
+    """Speeches lie between blank lines, each under its speaker's name and a colon."""
+    rows = ClientRows(path, options)
     with open_unpacked(path) as file, io.TextIOWrapper(file, "utf-8-sig") as text:
         numbered = enumerate((line.rstrip() for line in text), 1)
         try:
@@ -198,7 +204,7 @@ def read_play(path: Path, options: Options) -> Contents:
                         f"but starts with {heading[:60]!r}."
                     )
                 snippets = ["\n".join(line for _, line in speech)] if speech else []
-                gatherer.add_client(heading[:-1].strip(), {"snippets": snippets})
+                rows.add_client(heading[:-1].strip(), {"snippets": snippets})
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return character_sequences(gatherer.finish(), "snippets")
+    return character_sequences(rows.finish(), "snippets")

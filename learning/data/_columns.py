@@ -1,4 +1,4 @@
-"""Columns: checking what users pass, and storing it in the form that JAX takes without a copy."""
+"""Checks the columns that users and readers give, and joins their batches in dtypes for JAX."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._storage import (
-    MEMORY_BYTES,
     Column,
     Spool,
     Text,
@@ -16,6 +15,7 @@ from ._storage import (
     aligned,
     frozen,
     is_aligned,
+    memory_budget,
     take_rows,
     threaded_map,
 )
@@ -188,12 +188,16 @@ def to_device(columns: Columns) -> dict[str, jax.Array]:
 
 
 class Collector:
-    """Joins batches that agree on names and shapes. It may keep their arrays until `finish`."""
+    """Joins batches that agree on names and shapes. It may keep their arrays until `finish`.
+
+    Attributes:
+      nbytes: The size of all that was added. A row counts as at least a byte.
+    """
 
     def __init__(self) -> None:
         self._spools: dict[str, Any] = {}
         self._types: dict[str, str] = {}
-        self._first = ""
+        self._first, self.nbytes = "", 0
 
     def add(self, batch: Mapping[str, Any], where: str) -> int:
         """Returns the batch's number of rows. `where` names it in errors."""
@@ -215,14 +219,16 @@ class Collector:
             )
         for name, column in columns.items():
             self._append(name, column, where)
+            self.nbytes += max(column.nbytes, len(column))
         return next(iter(lengths.values()))
 
     def _start(self, columns: dict[str, Column], where: str) -> None:
         self._first, self._types = where, {name: describe(c) for name, c in columns.items()}
         # Shared out by size, so that all the columns leave memory at about the same time.
-        sizes = [(c.buffer if isinstance(c, Text) else c).nbytes + 1 for c in columns.values()]
+        sizes = [column.nbytes + 1 for column in columns.values()]
+        budget, total = memory_budget(), sum(sizes)
         for (name, column), size in zip(columns.items(), sizes, strict=True):
-            limit = MEMORY_BYTES * size // sum(sizes)
+            limit = budget * size // total
             if isinstance(column, Text):
                 self._spools[name] = TextSpool(column.is_bytes, limit)
             else:

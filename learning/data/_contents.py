@@ -1,4 +1,4 @@
-"""What a data set holds."""
+"""What a data set holds, and how its examples are filtered and mapped."""
 
 import dataclasses
 import hashlib

@@ -1,4 +1,4 @@
-"""Finding the delimiter, the header and the decimal mark of a text table."""
+"""Reads CSV and TSV files. Every cell is read as text, so that `007` stays what it is."""
 
 import codecs
 import collections
@@ -18,7 +18,7 @@ import numpy as np
 from fedjax_core._util._optional import require
 
 from ._cells import MISSING, NUMBER_LIKE, Batch, arrow
-from ._sources import Options, folded, open_unpacked
+from ._sources import Options, check_unpacked, folded, open_unpacked
 
 _DELIMITERS = "\t;|,"  # A tie goes to the one less likely to occur inside a cell.
 _WITH_MARK = re.compile(r"[-+\u2212]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
@@ -228,6 +228,7 @@ def _parse(block: bytes, quotes: int, layout: Layout) -> Any:
 
 def _parse_untidy(block: bytes, layout: Layout, path: Path, options: Options) -> Any:
     pa = arrow()[0]
+    check_unpacked(path, 8 * len(layout.names) * block.count(b"\n"))  # Short rows are padded.
     try:
         rows = [cells for _, cells in _rows(io.StringIO(block.decode()), layout, path, 0)]
     except ValueError:  # Read from the top, the same fault gets its row number.

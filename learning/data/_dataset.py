@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import fedjax_core as fc
+from fedjax_core._util._text import printable
 
 from ._client_ids import ClientIndex, as_id_array, group_rows
 from ._cohorts import Cohorts, capacity_for
@@ -251,7 +252,7 @@ class FederatedDataset:
         columns = ", ".join(f"{name}={describe(c)}" for name, c in self._contents.columns.items())
         return (
             f"FederatedDataset(num_clients={self.num_clients}, num_examples={self.num_examples}, "
-            f"sizes={self.sizes.min()}..{self.sizes.max()}, columns=<{columns}>)"
+            f"sizes={self.sizes.min()}..{self.sizes.max()}, columns=<{printable(columns)}>)"
         )
 
     def _repr_html_(self) -> str:

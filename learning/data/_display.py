@@ -1,4 +1,4 @@
-"""The numbers that describe a population."""
+"""Describes a data set: in numbers, in words, in a notebook and in plots."""
 
 import html
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from fedjax_core._util._checks import check_integer
 from fedjax_core._util._optional import require
+from fedjax_core._util._text import printable
 
 from ._columns import describe, num_rows
 from ._contents import Contents, rows_of
@@ -97,7 +98,7 @@ def facts(report: dict[str, Any]) -> dict[str, str]:
             f"{labels['skew']:.2f} (0 is the pooled mix, 1 shares nothing with it); "
             f"{labels['classes_per_client']:.1f} classes a client"
         )
-    return lines
+    return {heading: printable(text) for heading, text in lines.items()}
 
 
 def listing(items: list[str], most: int) -> str:
@@ -113,7 +114,7 @@ def as_html(contents: Contents) -> str:
     lines["Ids"] = ", ".join(map(repr, contents.client_ids[:5].tolist()))
     lines["Ids"] += ", ..." * (len(contents.client_ids) > 5)
     if contents.feature_names:
-        lines["Features"] = listing(list(contents.feature_names), 20)
+        lines["Features"] = printable(listing(list(contents.feature_names), 20))
     cells = {heading: html.escape(text) for heading, text in lines.items()}
     if len(contents.sizes) > 1:
         cells["Sizes"] += f"<br/>{_size_profile(contents.sizes)}"
@@ -160,7 +161,7 @@ def _whole_numbers() -> Any:
 
 
 def _name_clients(ax: Any, ids: np.ndarray) -> None:
-    names = [str(id).replace("$", r"\$") for id in ids] if len(ids) <= _MAX_TICKS else []
+    names = [_literal(str(id)) for id in ids] if len(ids) <= _MAX_TICKS else []
     is_crowded = len(names) * max(map(len, names), default=0) > 50
     ax.set_xticks(
         range(len(names)), names, **({"rotation": 30, "ha": "right"} if is_crowded else {})
@@ -198,11 +199,11 @@ def plot_labels(contents: Contents, label: str | None, max_clients: int, ax: Any
     values, shares = _shares(contents, label, shown)
     # Similar clients side by side: by their most common class, and then by its share.
     order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
-    names = [class_name(contents, label, value) for value in values.tolist()]
+    names = [_literal(class_name(contents, label, value)) for value in values.tolist()]
 
     ax = _axes(ax)
     draw = _stacked_bars if len(names) <= _MAX_COLOURS else _heat_map
-    draw(ax, shares[order], names, label)
+    draw(ax, shares[order], names, _literal(label))
     _name_clients(ax, contents.client_ids[shown[order]])
     part = f"{count} of {len(contents.sizes):,}" if count < len(contents.sizes) else count
     ax.set(xlabel="Clients, by their most common class", xlim=(-0.5, count - 0.5))
@@ -229,7 +230,7 @@ def _stacked_bars(ax: Any, shares: np.ndarray, names: list[str], label: str) -> 
     ax.set(ylabel="Share of a client's examples", ylim=(0, 1))
     ax.legend(
         bars[::-1],
-        [name.replace("$", r"\$") for name in names[::-1]],
+        names[::-1],
         title=label,
         loc="center left",
         bbox_to_anchor=(1, 0.5),
@@ -245,9 +246,14 @@ def _heat_map(ax: Any, shares: np.ndarray, names: list[str], label: str) -> None
         shares.T, aspect="auto", origin="lower", interpolation="nearest", cmap="Blues", norm=roots
     )
     ticks = range(0, len(names), -(-len(names) // 12))
-    ax.set_yticks(ticks, [names[i].replace("$", r"\$") for i in ticks])
+    ax.set_yticks(ticks, [names[i] for i in ticks])
     ax.set_ylabel(f"Class in {label}")
     ax.figure.colorbar(image, ax=ax, label="Share of a client's examples")
+
+
+def _literal(text: str) -> str:
+    """Matplotlib reads what is between dollar signs as a formula."""
+    return printable(text).replace("$", r"\$")
 
 
 def _axes(ax: Any) -> Any:

@@ -2,16 +2,13 @@
 
 import json
 import math
-import os
-import shutil
-import uuid
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_core._util._files import replacing
 from fedjax_core._util._text import printable
 
 from ._client_ids import as_id_array
@@ -30,12 +27,11 @@ def write_folder(contents: Contents, fingerprint: str, path: Path) -> None:
         raise FileExistsError(
             f"{path} exists, and is never replaced. Remove it, or save elsewhere."
         )
-    path = path.absolute()
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    partial.mkdir(parents=True)
-    try:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        partial.mkdir()
         _write_array(partial / "sizes.npy", contents.sizes)
-        _write(partial / "client_ids.json", [json.dumps(contents.client_ids.tolist()).encode()])
+        (partial / "client_ids.json").write_text(json.dumps(contents.client_ids.tolist()))
         manifest = {
             "format": _FORMAT,
             "version": _VERSION,
@@ -49,10 +45,7 @@ def write_folder(contents: Contents, fingerprint: str, path: Path) -> None:
         }
         if contents.fitted != _UNRECORDED:
             manifest["fitted"] = contents.fitted
-        _write(partial / MANIFEST, [json.dumps(manifest, indent=2).encode(), b"\n"])
-        os.replace(partial, path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", newline="\n")
 
 
 def _write_column(folder: Path, number: int, column: Column) -> str:
@@ -68,20 +61,12 @@ def _write_array(path: Path, array: np.ndarray) -> None:
     header = {"descr": _description(array.dtype), "fortran_order": False, "shape": array.shape}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-    _write(path, map(raw_bytes, blocks(array)))
+        file.writelines(map(raw_bytes, blocks(array)))
 
 
 def _description(dtype: np.dtype) -> str:
     """NumPy cannot name bfloat16 and its kin, so their files hold raw items."""
     return dtype.str if issubclass(dtype.type, np.number | np.bool_) else f"|V{dtype.itemsize}"
-
-
-def _write(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    with path.open("ab") as file:
-        for part in parts:
-            file.write(part)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def read_folder(path: Path) -> tuple[Contents, str]:

@@ -1,4 +1,4 @@
-"""Folders of IDX files, the form in which MNIST, Fashion-MNIST and EMNIST are distributed."""
+"""Reads the files in which MNIST and its kin (IDX) and CIFAR-10 are distributed."""
 
 import math
 import re
@@ -166,6 +166,7 @@ _RECORD_BYTES = 1 + 3 * 32 * 32  # The label, then the red, green and blue plane
 
 
 def read_cifar10(path: Path, split: str) -> Contents:
+    """Reads the binary archive. The Python archive holds pickles, and is never read."""
     found = {}
     try:
         with open_unpacked(path) as file, tarfile.open(fileobj=file, mode="r|") as archive:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedjax_core._util._text import printable
+
 from ._client_ids import as_id_array
 from ._dataset import FederatedDataset, from_contents
 from ._named import NAMES, is_name, read_named
@@ -68,11 +70,13 @@ def load(
       ConnectionError: A named data set is not in the cache and cannot be downloaded.
     """
     options = Options(**{name: x for name, x in locals().items() if name != "name_or_path"})
-    return arranged(read(name_or_path, options), source_name(name_or_path), options)
-
-
-def source_name(source: Any) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the table"
+    name = os.fspath(name_or_path) if isinstance(name_or_path, str | os.PathLike) else "the table"
+    try:
+        return arranged(read(name_or_path, options), name, options)
+    except (ValueError, OSError) as error:
+        # A message may quote the names of files, and what other libraries found in them.
+        error.args = tuple(printable(x) if isinstance(x, str) else x for x in error.args)
+        raise
 
 
 def read(source: Any, options: Options) -> FederatedDataset:

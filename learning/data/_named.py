@@ -1,4 +1,4 @@
-"""Fetching published files into the cache."""
+"""The data sets that have a name: where their files come from, and their usual preprocessing."""
 
 import dataclasses
 import hashlib
@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fedjax_core._util._checks import check_integer
+from fedjax_core._util._checks import check_at_least_zero, check_integer
 from fedjax_core._util._optional import require
 
-from ._client_files import Gatherer
+from ._client_files import ClientRows
 from ._columns import Columns, num_rows
 from ._dataset import FederatedDataset, assemble, from_contents
 from ._folder import read_folder
 from ._image_files import read_cifar10
-from ._partitions import check_number, random_state
+from ._partitions import random_state
 from ._paths import read_path, without
 from ._preprocessing import encode_characters, split_examples
 from ._sources import TABLE_OPTIONS, TEXT_FILE_OPTIONS, Options, open_unpacked
@@ -233,12 +233,13 @@ _CONVERTERS: dict[str, Callable[[Path, str], FederatedDataset]] = {
 }
 
 
-_TABLE = Path(__file__).parent.parent / "digits" / "digits.csv.gz"
+# Credit and licence: digits/NOTICE.md.
+_DIGITS = Path(__file__).parent / "digits" / "digits.csv.gz"
 
 
 def read_digits(split: str) -> Columns:
     """Returns one split. Every fifth image of each digit is a test image."""
-    table = np.loadtxt(_TABLE, np.int32, delimiter=",")
+    table = np.loadtxt(_DIGITS, np.int32, delimiter=",")
     is_test = np.zeros(len(table), bool)
     for digit in range(10):
         is_test[np.flatnonzero(table[:, -1] == digit)[4::5]] = True
@@ -272,19 +273,20 @@ def synthetic(
       iid: All clients share one model, and `v_k` is 0. `alpha` and `beta` must be 0.
       seed: The same seed gives the same data.
     """
-    alpha = check_number("alpha", alpha, may_be_zero=True)
-    beta = check_number("beta", beta, may_be_zero=True)
+    check_at_least_zero(alpha=alpha, beta=beta)
+    alpha, beta = float(alpha), float(beta)
     if iid and (alpha or beta):
         raise ValueError("IID clients do not differ, so `alpha` and `beta` must be 0.")
     features = check_integer("num_features", num_features, 1)
     shape = features + 1, check_integer("num_classes", num_classes, 2)
-    rng, gatherer = random_state(seed), Gatherer("the synthetic data", Options())
-    sizes = rng.lognormal(4, 2, check_integer("num_clients", num_clients, 1)).astype(int) + 50
+    rng, clients = random_state(seed), ClientRows("the synthetic data", Options())
+    num_clients = check_integer("num_clients", num_clients, 1, 10**7)
+    sizes = rng.lognormal(4, 2, num_clients).astype(int) + 50
     deviations, shared = np.arange(1, features + 1) ** -0.6, rng.standard_normal(shape)
     for client, size in enumerate(sizes):
         model = shared if iid else rng.normal(alpha * rng.standard_normal(), 1, shape)
         centre = 0 if iid else rng.normal(beta * rng.standard_normal(), 1, features)
         x = centre + deviations * rng.standard_normal((size, features))
         y = np.argmax(x @ model[:-1] + model[-1], axis=1)
-        gatherer.add_client(client, {"x": x.astype(np.float32), "y": y.astype(np.int32)})
-    return from_contents(gatherer.finish())
+        clients.add_client(client, {"x": x.astype(np.float32), "y": y.astype(np.int32)})
+    return from_contents(clients.finish())

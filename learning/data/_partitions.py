@@ -1,20 +1,20 @@
-"""What the partitions share."""
+"""Partitions, which deal a data set's examples to new clients."""
 
 import dataclasses
-import math
-import numbers
 
 import numpy as np
 
-from fedjax_core._util._checks import MAX_SEED, check_integer
+from fedjax_core._util._checks import MAX_SEED, check_above_zero, check_at_least_zero, check_integer
 
 from ._client_ids import as_id_array, group_rows, stable_order
 from ._dataset import FederatedDataset
 
+_MAX_CLIENTS = 10**8
 
-def checked_num_clients(dataset: FederatedDataset, num_clients: int, min_size: int) -> int:
+
+def _checked_num_clients(dataset: FederatedDataset, num_clients: int, min_size: int) -> int:
     check_dataset(dataset)
-    num_clients = check_integer("num_clients", num_clients, 1)
+    num_clients = check_integer("num_clients", num_clients, 1, _MAX_CLIENTS)
     if num_clients * min_size > dataset.num_examples:
         raise ValueError(
             f"{num_clients} clients of size {min_size} or more need {num_clients * min_size} "
@@ -28,7 +28,7 @@ def random_state(seed: int) -> np.random.RandomState:
     return np.random.RandomState(np.random.MT19937(check_integer("seed", seed, 0, MAX_SEED)))
 
 
-def class_indices(dataset: FederatedDataset, label: str) -> np.ndarray:
+def _class_indices(dataset: FederatedDataset, label: str) -> np.ndarray:
     columns = dataset._contents.columns
     if label not in columns:
         raise ValueError(f"`label` must be one of the columns {list(columns)}, but got {label!r}.")
@@ -55,7 +55,7 @@ def shuffled_within_groups(groups: np.ndarray, rng: np.random.RandomState) -> np
     return rows[stable_order(groups[rows])]
 
 
-def regroup(
+def _regroup(
     dataset: FederatedDataset, owners: np.ndarray, num_clients: int, rng: np.random.RandomState
 ) -> FederatedDataset:
     sizes = np.bincount(owners, minlength=num_clients)
@@ -72,15 +72,6 @@ def check_dataset(dataset: FederatedDataset, verb: str = "partitioned") -> None:
         )
 
 
-def check_number(name: str, value: float, *, may_be_zero: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"`{name}` must be a number, but got {value!r}.")
-    if not (0 < value < math.inf or (may_be_zero and value == 0)):
-        least = "at least 0" if may_be_zero else "positive"
-        raise ValueError(f"`{name}` must be {least} and finite, but got {value}.")
-    return float(value)
-
-
 def partition_iid(
     dataset: FederatedDataset, num_clients: int, *, seed: int = 0
 ) -> FederatedDataset:
@@ -88,10 +79,10 @@ def partition_iid(
 
     The clients' sizes differ by at most one.
     """
-    num_clients = checked_num_clients(dataset, num_clients, min_size=1)
+    num_clients = _checked_num_clients(dataset, num_clients, min_size=1)
     rng = random_state(seed)
     owners = rng.permutation(dataset.num_examples) % num_clients
-    return regroup(dataset, owners, num_clients, rng)
+    return _regroup(dataset, owners, num_clients, rng)
 
 
 def partition_lognormal(
@@ -112,15 +103,16 @@ def partition_lognormal(
       seed: The same seed gives the same partition.
     """
     min_size = check_integer("min_size", min_size, 0)
-    num_clients = checked_num_clients(dataset, num_clients, min_size)
-    sigma, rng = check_number("sigma", sigma, may_be_zero=True), random_state(seed)
+    num_clients = _checked_num_clients(dataset, num_clients, min_size)
+    check_at_least_zero(sigma=sigma)
+    rng = random_state(seed)
     normal = rng.standard_normal(num_clients)
-    weights = np.exp(min(sigma, 1e100) * (normal - normal.max()))
+    weights = np.exp(min(float(sigma), 1e100) * (normal - normal.max()))
     spare = dataset.num_examples - num_clients * min_size
     bounds = np.cumsum(weights)
     sizes = min_size + np.diff(np.rint(bounds / bounds[-1] * spare), prepend=0).astype(np.int64)
     owners = rng.permutation(np.repeat(np.arange(num_clients), sizes))
-    return regroup(dataset, owners, num_clients, rng)
+    return _regroup(dataset, owners, num_clients, rng)
 
 
 def partition_by_column(dataset: FederatedDataset, column: str) -> FederatedDataset:
@@ -182,20 +174,20 @@ def partition_dirichlet(
       seed: The same seed gives the same partition.
     """
     min_size = check_integer("min_size", min_size, 0)
-    num_clients = checked_num_clients(dataset, num_clients, min_size)
-    alpha = check_number("alpha", alpha)
-    classes = class_indices(dataset, label)
+    num_clients = _checked_num_clients(dataset, num_clients, min_size)
+    check_above_zero(alpha=alpha)
+    classes = _class_indices(dataset, label)
     rng = random_state(seed)
 
     owners = np.empty(len(classes), np.int64)
     by_class = shuffled_within_groups(classes, rng)
     for rows in np.split(by_class, np.cumsum(np.bincount(classes))[:-1]):
-        bounds = np.cumsum(_dirichlet_shares(alpha, num_clients, rng))
+        bounds = np.cumsum(_dirichlet_shares(float(alpha), num_clients, rng))
         # Evenly spaced points at a random offset round each share up or down, favouring no client.
         points = (np.arange(len(rows)) + rng.random_sample()) / max(len(rows), 1)
         owners[rows] = np.searchsorted(bounds[:-1], points, side="right")
     _top_up(owners, classes, num_clients, min_size, rng)
-    return regroup(dataset, owners, num_clients, rng)
+    return _regroup(dataset, owners, num_clients, rng)
 
 
 def _dirichlet_shares(alpha: float, count: int, rng: np.random.RandomState) -> np.ndarray:
@@ -239,15 +231,15 @@ def partition_shards(
     one, and a shard may straddle two classes.
     """
     each = check_integer("shards_per_client", shards_per_client, 1)
-    num_clients = checked_num_clients(dataset, num_clients, each)
-    classes, rng = class_indices(dataset, label), random_state(seed)
+    num_clients = _checked_num_clients(dataset, num_clients, each)
+    classes, rng = _class_indices(dataset, label), random_state(seed)
     num_shards = num_clients * each
     shard_of_rank = np.arange(len(classes)) * num_shards // len(classes)
     owners = np.empty(len(classes), np.int64)
     owners[shuffled_within_groups(classes, rng)] = (
         rng.permutation(num_shards)[shard_of_rank] // each
     )
-    return regroup(dataset, owners, num_clients, rng)
+    return _regroup(dataset, owners, num_clients, rng)
 
 
 def partition_labels(
@@ -264,8 +256,8 @@ def partition_labels(
     evenly among its clients.
     """
     each = check_integer("labels_per_client", labels_per_client, 1)
-    num_clients = checked_num_clients(dataset, num_clients, each)
-    classes, rng = class_indices(dataset, label), random_state(seed)
+    num_clients = _checked_num_clients(dataset, num_clients, each)
+    classes, rng = _class_indices(dataset, label), random_state(seed)
     counts = np.bincount(classes)
     wanted = np.full(num_clients, each)
     holders = _holders_by_class(counts, num_clients, each, rng)
@@ -276,7 +268,7 @@ def partition_labels(
         chosen = np.argsort(rng.random_sample(num_clients) - wanted)[: holders[kind]]
         wanted[chosen] -= 1
         owners[by_class[kind]] = np.resize(chosen, counts[kind])
-    return regroup(dataset, owners, num_clients, rng)
+    return _regroup(dataset, owners, num_clients, rng)
 
 
 def _holders_by_class(

@@ -1,4 +1,4 @@
-"""Choosing the reader for a file or a folder."""
+"""Finds the format, the splits and the clients of a file or a folder, and calls its reader."""
 
 import dataclasses
 import re

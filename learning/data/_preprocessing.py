@@ -1,4 +1,4 @@
-"""Holding out test data, and scaling it as the training data is scaled."""
+"""Prepares a data set for a model: test splits, scaling, characters, and `x` and `y`."""
 
 import dataclasses
 import itertools
@@ -8,21 +8,21 @@ from collections.abc import Mapping, Sequence
 import jax
 import numpy as np
 
-from fedjax_core._util._checks import check_integer
+from fedjax_core._util._checks import check_between, check_integer
 
 from ._columns import Collector, describe, num_rows
 from ._contents import Contents, filtered
 from ._dataset import FederatedDataset
-from ._partitions import check_dataset, check_number, random_state, shuffled_within_groups
-from ._sources import find_column
+from ._partitions import check_dataset, random_state, shuffled_within_groups
+from ._sources import LEAST_LIMIT, MAX_RATIO, find_column
 from ._storage import (
     BLOCK_BYTES,
-    MEMORY_BYTES,
     Column,
     Text,
     aligned,
     blocks,
     frozen,
+    memory_budget,
     row_bytes,
     threaded_map,
 )
@@ -64,8 +64,7 @@ def split_examples(dataset: FederatedDataset, test_fraction: float = 0.2, *, see
 
 def _checked_fraction(dataset: FederatedDataset, fraction: float) -> float:
     check_dataset(dataset, "split")
-    if check_number("test_fraction", fraction) >= 1:
-        raise ValueError(f"`test_fraction` must be below 1, but got {fraction}.")
+    check_between(0, 1, "()", test_fraction=fraction)
     return float(fraction)
 
 
@@ -134,7 +133,7 @@ def encode_characters(
     `column` is "x". Their `y` is one id.
     """
     check_dataset(dataset, "encoded")
-    contents, length = dataset._contents, check_integer("length", length, 1)
+    contents, length = dataset._contents, check_integer("length", length, 1, 2**20)
     if not isinstance(contents.columns.get(column), Text):
         raise ValueError(f"`column` must name a column of text, but got {column!r}: {dataset}.")
     if column == "x" and isinstance(contents.columns.get("y"), Text):
@@ -273,7 +272,15 @@ def _stacked(
         else:
             names += [f"{name}[{i}]" for i in range(column.shape[1])] if column.ndim > 1 else [name]
     rows, dtype = num_rows(features), jax.dtypes.canonicalize_dtype(np.float64)
-    row_bytes = max(len(names), 1) * np.dtype(dtype).itemsize
+    width = max(len(names), 1) * np.dtype(dtype).itemsize
+
+    if rows * width > max(LEAST_LIMIT, MAX_RATIO * sum(c.nbytes for c in features.values())):
+        widest = max(features, key=lambda name: len(classes.get(name, ())))
+        raise ValueError(
+            f"With a feature for each class of column {widest!r}, {source} would take "
+            f"{rows * width:,} bytes, over the limit of {LEAST_LIMIT >> 30} GiB and "
+            f"{MAX_RATIO} times its columns. List that column in `drop_columns`."
+        )
 
     def filled(x: np.ndarray, start: int) -> np.ndarray:
         for name, column in features.items():
@@ -284,11 +291,11 @@ def _stacked(
             x[:, places[name] : places[name] + values.shape[1]] = values
         return x
 
-    if rows * row_bytes <= MEMORY_BYTES:
-        x, step = aligned((rows, len(names)), dtype), max(_CACHED_BYTES // row_bytes, 1024)
+    if rows * width <= memory_budget():
+        x, step = aligned((rows, len(names)), dtype), max(_CACHED_BYTES // width, 1024)
         threaded_map(lambda i: filled(x[i : i + step], i), range(0, rows, step), rows)
         return frozen(x), tuple(names)
-    collector, step = Collector(), BLOCK_BYTES // row_bytes + 1
+    collector, step = Collector(), BLOCK_BYTES // width + 1
     for start in range(0, rows, step):
         block = np.empty((min(step, rows - start), len(names)), dtype)
         collector.add({"x": filled(block, start)}, str(source))

@@ -1,4 +1,4 @@
-"""What a user says about how to read a source."""
+"""What all readers share: the options of `load`, and opening files within a limit of size."""
 
 import bz2
 import contextlib
@@ -139,7 +139,7 @@ _OPENERS: dict[str, Any] = {
     ".xz": lzma.open,
     ".lzma": lzma.open,
 }
-LEAST_LIMIT, _MAX_RATIO = 4 << 30, 200
+LEAST_LIMIT, MAX_RATIO = 4 << 30, 200
 _SPLIT = re.compile(r"(?:^|[-_. ])(train|test|validation|valid|val|held_?out)(?=$|[-_. ])", re.I)
 
 
@@ -160,11 +160,14 @@ def split_and_rest(path: Path) -> tuple[str | None, str]:
     return last[1].lower(), (stem[: last.start()] + stem[last.end() :]).strip("-_. ")
 
 
-def check_unpacked(path: Path, size: int) -> None:
-    if size > LEAST_LIMIT and size > _MAX_RATIO * path.stat().st_size:
+def check_unpacked(source: object, size: int) -> None:
+    """Refuses a file whose values take `size` bytes, if that is far beyond its own size."""
+    if size <= LEAST_LIMIT or not (isinstance(source, Path) and source.is_file()):
+        return
+    if size > MAX_RATIO * source.stat().st_size:
         raise ValueError(
-            f"{path} unpacks to {size:,} bytes or more, over the limit of {LEAST_LIMIT >> 30} GiB "
-            f"and {_MAX_RATIO} times its size. If it is sound, store it uncompressed."
+            f"{source} unpacks to {size:,} bytes or more, over the limit of {LEAST_LIMIT >> 30} "
+            f"GiB and {MAX_RATIO} times its size. If it is sound, store it uncompressed."
         )
 
 

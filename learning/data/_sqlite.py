@@ -16,7 +16,7 @@ import numpy as np
 
 from fedjax_core._util._optional import require
 
-from ._client_files import Gatherer
+from ._client_files import ClientRows
 from ._contents import Contents
 from ._sources import LEAST_LIMIT, Options, check_unpacked, is_packed, open_unpacked, split_and_rest
 
@@ -31,10 +31,10 @@ def read_sqlite(path: Path, options: Options) -> Contents:
                 listed = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
                 tables = {name for (name,) in listed}
                 if {"examples", "client_metadata"} <= tables:
-                    return read_tff(database, path, options)
+                    return _read_tff(database, path, options)
                 if "federated_data" in tables:
                     options.check_no_split(path, split_and_rest(path)[0])
-                    return read_fedjax(database, path, options)
+                    return _read_fedjax(database, path, options)
         except sqlite3.Error as error:
             raise ValueError(f"{path} is damaged, or has another layout: {error}.") from None
     raise ValueError(
@@ -89,18 +89,19 @@ def _check_size(path: Path, declared: int | None, found: int) -> None:
 _ARRAY, _BYTE_STRINGS = 1, 4
 
 
-def read_fedjax(database: sqlite3.Connection, path: Path, options: Options) -> Contents:
-    msgpack, gatherer, unpacked = require("msgpack", "data"), Gatherer(path, options), 0
+def _read_fedjax(database: sqlite3.Connection, path: Path, options: Options) -> Contents:
+    """FedJAX has a row for each client, which holds its arrays as compressed MessagePack."""
+    msgpack, clients = require("msgpack", "data"), ClientRows(path, options)
     query = "SELECT client_id, data, num_examples FROM federated_data ORDER BY rowid"
     for owner, blob, count in database.execute(query):
-        name = owner.decode(errors="backslashreplace") if isinstance(owner, bytes) else str(owner)
+        name = _text(owner)
         try:
             stream = zlib.decompressobj()
             packed = stream.decompress(blob, LEAST_LIMIT)
             if not stream.eof:
                 raise ValueError(f"they end early, or exceed {LEAST_LIMIT >> 30} GiB")
             features = msgpack.unpackb(packed).items()
-            columns = {k: _array(k, value, msgpack) for k, value in features if gatherer.wants(k)}
+            columns = {k: _array(k, value, msgpack) for k, value in features if clients.wants(k)}
         except (
             zlib.error,
             msgpack.UnpackException,
@@ -111,9 +112,8 @@ def read_fedjax(database: sqlite3.Connection, path: Path, options: Options) -> C
             raise ValueError(
                 f"The data of client {name!r} in {path} are damaged: {error}."
             ) from None
-        check_unpacked(path, unpacked := unpacked + len(packed))
-        gatherer.add_client(name, columns, count)
-    return gatherer.finish()
+        clients.add_client(name, columns, count)
+    return clients.finish()
 
 
 def _array(name: str, value: Any, msgpack: Any) -> np.ndarray:
@@ -131,11 +131,12 @@ _BATCH_BYTES = 1 << 18  # Small enough that decoding stays in the processor's ca
 _SHAPES = {("pixels", 784): (28, 28), ("image", 3072): (32, 32, 3), ("image", 21168): (84, 84, 3)}
 
 
-def read_tff(database: sqlite3.Connection, path: Path, options: Options) -> Contents:
+def _read_tff(database: sqlite3.Connection, path: Path, options: Options) -> Contents:
+    """TFF has a row for each example, and all the splits in one file."""
     listed = database.execute("SELECT DISTINCT CAST(split_name AS TEXT) FROM client_metadata")
     if not (splits := [str(name) for (name,) in listed]):
         raise ValueError(f"{path} holds no clients.")
-    split, gatherer = options.choose_split(splits, path), Gatherer(path, options)
+    split, clients = options.choose_split(splits, path), ClientRows(path, options)
     # One pass in storage order takes the same time with indexes and without.
     rows = database.execute(
         "SELECT client_id, serialized_example_proto FROM examples NOT INDEXED "
@@ -145,11 +146,11 @@ def read_tff(database: sqlite3.Connection, path: Path, options: Options) -> Cont
     for owners, blobs in _batches(rows):
         where = f"{path}, near client {owners[0]!r}"
         runs = ((_text(owner), len(list(run))) for owner, run in itertools.groupby(owners))
-        gatherer.add_runs(runs, _columns(blobs, gatherer, where), where)
+        clients.add_runs(runs, _columns(blobs, clients, where), where)
     query = "SELECT client_id, num_examples FROM client_metadata WHERE split_name = ?"
     declared = {_text(owner): count for owner, count in database.execute(query, [split])}
-    gatherer.add_runs(((owner, 0) for owner in declared), {}, "")
-    contents = gatherer.finish()
+    clients.add_runs(((owner, 0) for owner in declared), {}, "")
+    contents = clients.finish()
     for owner, size in zip(contents.client_ids.tolist(), contents.sizes.tolist(), strict=True):
         if declared.get(owner) != size:
             raise ValueError(
@@ -176,15 +177,11 @@ def _batches(rows: sqlite3.Cursor) -> Iterator[tuple[list[Any], list[bytes]]]:
         yield owners, blobs
 
 
-def _columns(blobs: list[bytes], gatherer: Gatherer, where: str) -> dict[str, Any]:
-    try:
-        features = parse_features(blobs)
-    except ValueError as error:
-        raise ValueError(f"In {where}, {error}.") from None
-    columns = {}
-    for name in filter(gatherer.wants, sorted(features)):
+def _columns(blobs: list[bytes], clients: ClientRows, where: str) -> dict[str, Any]:
+    features, columns = _parse_examples(blobs, where), {}
+    for name in filter(clients.wants, sorted(features)):
         try:
-            values = decode_feature(name, features[name])
+            values = _feature_values(name, features[name])
         except ValueError as error:
             raise ValueError(f"In {where}, {error}. Leave it out with `drop_columns`.") from None
         columns[name] = _shaped(name, values) if isinstance(values, np.ndarray) else values
@@ -208,8 +205,7 @@ _SCHEMA = {
     "Example": ["Features features"],
     "Features": ["repeated Entry entries"],
     "Entry": ["string name", "Feature feature"],
-    # The lists of numbers stay encoded, as NumPy decodes them several times faster.
-    "Feature": ["BytesList bytes_list", "bytes float_list", "bytes int64_list"],
+    "Feature": ["BytesList bytes_list", "FloatList float_list", "Int64List int64_list"],
     "BytesList": ["repeated bytes value"],
     "FloatList": ["repeated float value"],
     "Int64List": ["repeated int64 value"],
@@ -217,7 +213,8 @@ _SCHEMA = {
 
 
 @functools.cache
-def _messages() -> dict[str, Any]:
+def _example_class() -> Any:
+    """The message `tf.train.Example`, without TensorFlow."""
     descriptors = require("google.protobuf.descriptor_pb2", "data")
     kinds = descriptors.FieldDescriptorProto
     file = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
@@ -239,12 +236,12 @@ def _messages() -> dict[str, Any]:
     pool = require("google.protobuf.descriptor_pool", "data").DescriptorPool()
     pool.Add(file)
     factory = require("google.protobuf.message_factory", "data")
-    return {name: factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in _SCHEMA}
+    return factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
-def parse_features(blobs: list[bytes]) -> dict[str, list[Any]]:
+def _parse_examples(blobs: list[bytes], where: str) -> dict[str, list[Any]]:
     """Each name's `Feature` messages, with None for an example that lacks it."""
-    parse, features = _messages()["Example"].FromString, dict[str, list[Any]]()
+    parse, features = _example_class().FromString, dict[str, list[Any]]()
     try:
         for row, blob in enumerate(blobs):
             for entry in parse(blob).features.entries:
@@ -252,74 +249,28 @@ def parse_features(blobs: list[bytes]) -> dict[str, list[Any]]:
                     features[name] = [None] * len(blobs)
                 features[name][row] = entry.feature
     except (require("google.protobuf.message", "data").DecodeError, TypeError):
-        raise ValueError("a row is not a tf.train.Example") from None
+        raise ValueError(f"In {where}, a row is not a tf.train.Example.") from None
     return features
 
 
-def decode_feature(name: str, features: list[Any]) -> np.ndarray | list[bytes]:
+def _feature_values(name: str, features: list[Any]) -> np.ndarray | list[bytes]:
     """A matrix with a row for each example, or a byte string for each."""
     kinds = {None if feature is None else feature.WhichOneof("kind") for feature in features}
     if len(kinds) > 1 or (kind := kinds.pop()) is None:
         raise ValueError(f"feature {name!r} is absent from some examples, or changes its type")
-    lists = [getattr(feature, kind) for feature in features]
-    if kind == "bytes_list":
-        _check_counts(name, {len(values.value) for values in lists}, 1)
-        return [values.value[0] for values in lists]
-    parts = [
-        _packed(values, "FloatList" if kind == "float_list" else "Int64List") for values in lists
-    ]
-    ends = np.cumsum([len(part) for part in parts])
-    if kind == "float_list":
-        if np.any(ends % 4):
-            raise ValueError(f"feature {name!r} holds a part of a float")
-        numbers, ends = np.frombuffer(b"".join(parts), "<f4"), ends // 4
-    else:
-        if any(part and part[-1] >= 0x80 for part in parts):
-            raise ValueError(f"feature {name!r} holds a part of an integer")
-        numbers, starts = _varints(b"".join([b"\0", *parts, b"\0"]))
-        ends = np.searchsorted(starts, ends)
-    _check_counts(name, set(np.diff(ends, prepend=0).tolist()), int(ends[0]))
-    return numbers.reshape(len(lists), ends[0])
-
-
-def _check_counts(name: str, counts: set[int], wanted: int) -> None:
-    if counts != {wanted}:
+    rows = [getattr(feature, kind).value for feature in features]
+    counts = sorted(set(map(len, rows)))
+    if len(counts) > 1 or (kind == "bytes_list" and counts != [1]):
         raise ValueError(
-            f"feature {name!r} has {' or '.join(map(str, sorted(counts)[:4]))} values an example, "
+            f"feature {name!r} has {' or '.join(map(str, counts[:4]))} values an example, "
             "but a column needs one string or a fixed count of numbers"
         )
-
-
-def _packed(encoded: bytes, message: str) -> memoryview:
-    """A list's numbers, end to end. Most writers store them so, after a tag and a length."""
-    length, start = 0, 1
-    for start, byte in enumerate(encoded[1:6], 2):
-        length |= (byte & 0x7F) << 7 * (start - 2)
-        if byte < 0x80:
-            break
-    if not encoded or (encoded[0] == 0x0A and start + length == len(encoded)):
-        return memoryview(encoded)[start:]
-    try:
-        values = _messages()[message].FromString(encoded)
-    except require("google.protobuf.message", "data").DecodeError:
-        raise ValueError(f"a row holds a damaged {message}") from None
-    values.DiscardUnknownFields()
-    return _packed(values.SerializeToString(), message)
-
-
-def _varints(padded: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers between two zero bytes, and where each starts.
-
-    A number has seven bits a byte, lowest first. A set top bit means that it goes on.
-    """
-    data = np.frombuffer(padded, np.uint8)
-    goes_on = data >= 0x80
-    starts = np.flatnonzero(~goes_on[:-2])
-    if not np.any(goes_on[1:] & goes_on[:-1]):  # Pixels and labels take one or two bytes.
-        values = (data[2:] * goes_on[1:-1]).astype(np.uint16) << 7
-        values |= data[1:-1] & 0x7F
-        return values.take(starts).astype(np.int32), starts
-    size = len(data) - 2
-    shifts = 7 * (np.arange(size) - np.repeat(starts, np.diff(starts, append=size)))
-    bits = (data[1:-1] & 0x7F).astype(np.uint64) << shifts.astype(np.uint64)
-    return np.bitwise_or.reduceat(bits, starts).view(np.int64), starts
+    if counts == [1]:  # A single value is read faster without a conversion to an array.
+        rows = [row[0] for row in rows]
+    if kind == "bytes_list":
+        return rows
+    values = np.array(rows, np.float32 if kind == "float_list" else np.int64)
+    values = values.reshape(len(rows), counts[0])
+    # Labels and pixels are int32 even under `jax.enable_x64`, and fingerprints depend on that.
+    is_small = kind == "int64_list" and 0 <= values.min(initial=0) <= values.max(initial=0) < 2**14
+    return values.astype(np.int32) if is_small else values

@@ -1,4 +1,4 @@
-"""Read-only arrays that JAX takes without a copy, in memory or mapped from a file."""
+"""Where columns live: in memory that JAX takes without a copy, or in mapped temporary files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import math
 import mmap
-import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
 import numpy as np
+
+from fedjax_core._util._machine import host_memory, usable_cores
 
 # On a CPU, JAX shares the memory of an array with this alignment and copies any other.
 _ALIGNMENT = 64
@@ -99,6 +100,10 @@ class Text:
     def kind(self) -> str:
         return "bytes" if self.is_bytes else "str"
 
+    @property
+    def nbytes(self) -> int:
+        return self.buffer.nbytes
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -123,8 +128,12 @@ class Text:
 
 Column = np.ndarray | Text
 
-MEMORY_BYTES = 128 << 20
 _TEXT_ROWS = 1 << 14
+
+
+def memory_budget() -> int:
+    """The bytes of rows that are held in memory before they go to a temporary file."""
+    return min(128 << 20, host_memory() // 16)
 
 
 class Spool:
@@ -147,7 +156,7 @@ class Spool:
             while self._parts:
                 self._file.write(raw_bytes(self._parts.pop(0)))
 
-    def converted(self, dtype: Any) -> "Spool":
+    def converted(self, dtype: Any) -> Spool:
         spool = Spool(self.row_shape, dtype, self._limit)
         for block in blocks(self.finish()):
             spool.append(block)
@@ -192,11 +201,11 @@ class TextSpool:
 def take_rows(column: Any, order: np.ndarray) -> Any:
     """A read-only copy of the rows in `order`. Many rows of a mapped column go to a file again."""
     if isinstance(column, Text):
-        text = TextSpool(column.is_bytes, MEMORY_BYTES)
+        text = TextSpool(column.is_bytes, memory_budget())
         for start in range(0, len(order), _TEXT_ROWS):
             text.append(column.take(order[start : start + _TEXT_ROWS]))
         return text.finish()
-    if mapping_of(column) is not None and len(order) * row_bytes(column) > MEMORY_BYTES // 8:
+    if mapping_of(column) is not None and len(order) * row_bytes(column) > memory_budget() // 8:
         spool = Spool(column.shape[1:], column.dtype, 0)
         for block in blocks(column, order):
             spool.append(block)
@@ -214,5 +223,5 @@ def threaded_map(function: Callable[[Any], T], items: Iterable[Any], rows: int) 
     """`rows` says how large the work is. The threads do not see a `jax.enable_x64` block."""
     if rows < _LEAST_ROWS:
         return list(map(function, items))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
+    with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as threads:
         return list(threads.map(function, items))

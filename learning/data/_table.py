@@ -1,5 +1,6 @@
-"""From batches of a table to the contents of a data set."""
+"""Makes a data set from the batches of a table: a role for each column, and rows by client."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -8,11 +9,11 @@ import jax
 import numpy as np
 
 from ._categories import Classes, Names, encode_ids, hugging_face_classes, warn_of_lookalikes
-from ._cells import Batch, arrow, checked_values, parse_numbers, seem_numbers
+from ._cells import Batch, arrow, checked_values, is_string, parse_numbers, plain, seem_numbers
 from ._client_ids import as_id_array, stable_order
 from ._columns import Collector
 from ._contents import CLASS_LISTS, Contents
-from ._sources import Options, find_column, folded, match_column
+from ._sources import Options, check_unpacked, find_column, folded, match_column
 from ._storage import mapping_of, take_rows, threaded_map
 
 
@@ -40,6 +41,7 @@ class Table:
         self._floats = np.dtype(jax.dtypes.canonicalize_dtype(np.float64)).name
         self._collector, self._rows = Collector(), 0
         self._owners = dict.fromkeys(owners, 0)
+        self._sizes: collections.Counter[object] = collections.Counter()
 
     def add(self, batch: Batch) -> None:
         cells = aligned_columns(batch, self._roles, self._source)
@@ -58,7 +60,10 @@ class Table:
                 (self._classes.get(name) or self._ids[name]).add(names[0], values)
             else:
                 columns[name] = values
+        before = self._collector.nbytes
         self._collector.add(columns, str(batch.source))
+        self._sizes[batch.source] += self._collector.nbytes - before
+        check_unpacked(batch.source, self._sizes[batch.source])
         count = len(batch.table) if kept is None else int(kept.sum())
         self._owners[batch.owner] = self._owners.get(batch.owner, 0) + count
         self._rows += count
@@ -137,22 +142,6 @@ def read_table(
 
 Role = Literal["client", "split", "dropped", "numbers", "classes", "text"]
 _SAMPLE_ROWS = 1000
-
-
-def is_string(kind: Any) -> bool:
-    types = arrow()[0].types
-    return types.is_string(kind) or types.is_large_string(kind)
-
-
-def plain(column: Any) -> Any:
-    """Categories as their values, and times and string views as strings."""
-    pa = arrow()[0]
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    is_time = pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type)
-    if is_time or pa.types.is_string_view(column.type):
-        column = column.cast(pa.large_string())
-    return column
 
 
 def given_classes(options: Options, columns: list[str]) -> dict[str, tuple[str, ...]]:

@@ -1,6 +1,7 @@
-"""Tables in memory: pandas, Arrow, and whatever else offers Arrow's stream interface."""
+"""Reads tables whose columns have types: pandas, Arrow, Parquet and NumPy's `.npz`."""
 
 import contextlib
+import itertools
 import math
 import re
 import sys
@@ -14,7 +15,7 @@ import numpy as np
 
 from fedjax_core._util._optional import require
 
-from ._cells import Batch, arrow, counted_from, is_image
+from ._cells import Batch, arrow, counted_from, is_image, is_string
 from ._sources import Options, check_not_empty, check_unpacked, match_column
 
 
@@ -101,10 +102,11 @@ def parquet_batches(path: Path, options: Options) -> Iterator[Batch]:
             size = sum(max(c.total_uncompressed_size, 4 * c.num_values) for c in chunks)
             check_unpacked(path, size)
             rows = max(_PARQUET_BATCH_BYTES * file.metadata.num_rows // max(size, 1), 1)
+            rows = min(rows, max(_PARQUET_BATCH_BYTES // max(_widest_row(path, file), 1), 1))
             if any(map(is_image, file.schema_arrow.types)):
                 rows = min(rows, _IMAGE_ROWS)
             for part in file.iter_batches(min(rows, max(file.metadata.num_rows, 1))):
-                check_unpacked(path, unpacked := unpacked + part.nbytes)
+                check_unpacked(path, unpacked := unpacked + sum(map(_plain_bytes, part)))
                 table = without_index(pa.table(part), options)
                 yield Batch(table, path, counted_from(done))
                 done += len(part)
@@ -112,6 +114,31 @@ def parquet_batches(path: Path, options: Options) -> Iterator[Batch]:
         if getattr(error, "errno", None):  # The system's own, such as a refused permission.
             raise
         raise ValueError(f"{path} is truncated, damaged or not Parquet: {error}") from None
+
+
+def _widest_row(path: Path, file: Any) -> int:
+    """The bytes of a row with each column's longest text. Parquet stores a repeated text once."""
+    pa, pc = arrow()
+    kinds = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+    names = [field.name for field in file.schema_arrow if field.type in kinds]
+    widest = 0
+    with require("pyarrow.parquet", "data").ParquetFile(
+        path, metadata=file.metadata, read_dictionary=names, pre_buffer=False, buffer_size=1 << 20
+    ) as coded:
+        for group in range(file.num_row_groups) if names else ():
+            # The first row of a group comes with the group's whole dictionary.
+            for row in itertools.islice(coded.iter_batches(1, [group], names), 1):
+                texts = [column.dictionary for column in row if pa.types.is_dictionary(column.type)]
+                widest = max(widest, sum(pc.max(pc.binary_length(t)).as_py() or 0 for t in texts))
+    return widest + sum(column.length for column in file.schema)
+
+
+def _plain_bytes(column: Any) -> int:
+    """A column's size once its categories are spelled out in every row."""
+    pa, pc = arrow()
+    if pa.types.is_dictionary(column.type) and is_string(column.type.value_type):
+        return pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
+    return column.nbytes
 
 
 _NPZ_BATCH_BYTES = 32 << 20
@@ -127,6 +154,7 @@ def npz_splits(path: Path) -> list[str]:
 
 
 def npz_batches(path: Path, options: Options, split: str | None = None) -> Iterator[Batch]:
+    """Each array is a column. Arrays of objects are pickles, and are refused."""
     pa = arrow()[0]
     with _open_npz(path) as archive, contextlib.ExitStack() as files:
         check_unpacked(path, sum(member.file_size for member in archive.infolist()))

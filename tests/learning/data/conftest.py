@@ -1,4 +1,5 @@
 import socket
+import types
 
 import pytest
 from data_support import SHARED
@@ -20,3 +21,15 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the sample data in ../shared/data")
     return SHARED
+
+
+@pytest.fixture
+def container(monkeypatch):
+    """Gives a function that limits the memory, as a container does."""
+
+    def limit(size):
+        monkeypatch.setattr(
+            "proclimits.get_memory_budget", lambda: types.SimpleNamespace(limit=size)
+        )
+
+    return limit

@@ -49,3 +49,16 @@ def size_bars(sizes):
 def test_the_size_plot_shows_each_of_a_few_clients_and_counts_many(sizes):
     assert size_bars(sizes) == sizes[::-1]
     assert sum(size_bars(sizes * 10)) == 40
+
+
+def test_control_codes_in_files_and_their_names_are_spelled_out(tmp_path):
+    path = tmp_path / "\x1b[2J.csv"
+    path.write_text("site,a\x1b[31m,y\n\x9bs,1,ill\x07\n\x9bs,2,Ill\x07\n", "utf-8")
+
+    with pytest.warns(UserWarning) as caught:
+        data = load(path, client_column="site")
+    with pytest.raises(ValueError) as refusal:
+        load(path, client_column="ward")
+
+    texts = [repr(data), data._repr_html_(), str(caught[0].message), str(refusal.value)]
+    assert all(text.isprintable() and r"\x1b[" in text for text in texts)

@@ -192,7 +192,7 @@ def test_a_ragged_tff_feature_is_named_and_can_be_dropped(tmp_path, ragged):
             tff,
             "UPDATE examples SET serialized_example_proto = ?",
             field(1, field(1, field(1, b"y") + field(2, field(3, field(1, b"\x01\x80"))))),
-            "a part of an integer",
+            "not a tf.train.Example",
         ),
         (tff, "ALTER TABLE examples RENAME TO other", None, "neither TensorFlow Federated's"),
         (fedjax, "UPDATE federated_data SET num_examples = ?", 5, "declares 5 examples"),
@@ -238,10 +238,57 @@ def test_sizes_that_a_header_declares_take_no_memory(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.json.gz", "a.csv.gz"])
 def test_decompression_stops_at_its_limit(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("fedjax_core.learning.data._readers._files.LEAST_LIMIT", 1 << 20)
+    monkeypatch.setattr("fedjax_core.learning.data._sources.LEAST_LIMIT", 1 << 20)
     (tmp_path / name).write_bytes(gzip.compress(b" " * (20 << 20)))
 
     assert peak_of_refusal(tmp_path / name, "over the limit") < 15 << 20
+
+
+def parquet(columns, **options):
+    return lambda path: pq.write_table(pa.table(columns), path, compression="zstd", **options)
+
+
+REPEATED = pa.DictionaryArray.from_arrays(np.zeros(100_000, np.int32), ["a" * 10**6])
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("categories.parquet", parquet({"v": REPEATED})),
+        ("gaps.parquet", parquet({"v": [[0.0] * 50_000] + [None] * 50_000})),
+        (
+            "images.parquet",
+            parquet({"v": image_column(np.zeros((1, 5000, 4000), "u1")).take([0] * 256)}),
+        ),
+        ("padded.csv", lambda path: path.write_text("v" + "," * 30_000 + "\n" + "1\n" * 30_000)),
+    ],
+)
+def test_values_that_expand_far_beyond_their_file_are_refused(tmp_path, name, write):
+    write(tmp_path / name)
+
+    assert peak_of_refusal(tmp_path / name, "limit of 4 GiB and 200 times") < 100 << 20
+
+
+def test_one_long_text_in_every_row_is_never_spelled_out_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedjax_core.learning.data._sources.LEAST_LIMIT", 1 << 20)
+    parquet({"v": REPEATED}, store_schema=False)(tmp_path / "a.parquet")
+
+    with pytest.raises(ValueError, match=r"unpacks to \d{2,3},\d{3},\d{3} bytes"):
+        load(tmp_path / "a.parquet")
+
+
+def test_rows_without_values_count_towards_the_limit(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("examples/a/x", (10**12, 0), "u1")
+
+    assert peak_of_refusal(tmp_path / "a.h5", "limit of 4 GiB") < 10 << 20
+
+
+def test_a_feature_for_each_of_very_many_classes_is_refused():
+    table = {"id": np.arange(50_000), "y": np.zeros(50_000)}
+
+    with pytest.raises(ValueError, match="each class of column 'id'.* 10,000,000,000 bytes"):
+        load(pa.table(table), label_column="y", class_columns="id")
 
 
 def test_compressed_hdf5_must_hold_every_chunk_that_it_declares(tmp_path):

@@ -113,9 +113,9 @@ def test_classes_may_be_any_whole_numbers_in_any_column():
     [
         ({"min_size": 11}, ValueError, "need 1100 examples, but the data set has 1000"),
         ({"min_size": -1}, ValueError, "`min_size` must be at least 0"),
-        ({"alpha": 0}, ValueError, "`alpha` must be positive"),
-        ({"alpha": np.nan}, ValueError, "`alpha` must be positive"),
-        ({"alpha": np.inf}, ValueError, "`alpha` must be positive and finite"),
+        ({"alpha": 0}, ValueError, "`alpha` must be above 0"),
+        ({"alpha": np.nan}, ValueError, "`alpha` must be above 0"),
+        ({"alpha": np.inf}, ValueError, "`alpha` must be above 0 and finite"),
         ({"alpha": "1"}, TypeError, "`alpha` must be a number"),
         ({"label": "digit"}, ValueError, r"\['row', 'y'\], but got 'digit'"),
     ],

@@ -108,11 +108,10 @@ def test_the_fingerprint_covers_ids_sizes_names_types_and_values():
     assert len({fingerprint(), *others}) == 7
 
 
-def test_conversion_holds_a_small_part_of_the_data_in_memory(tmp_path, monkeypatch):
-    storage = "fedjax_core.learning.data._storage"
-    monkeypatch.setattr(f"{storage}._spool.MEMORY_BYTES", 1 << 20)
-    monkeypatch.setattr(f"{storage}._memory.BLOCK_BYTES", 1 << 19)
-    monkeypatch.setattr("fedjax_core.learning.data._tables._npz._BATCH_BYTES", 1 << 19)
+def test_conversion_holds_a_small_part_of_the_data_in_memory(tmp_path, monkeypatch, container):
+    container(16 << 20)
+    monkeypatch.setattr("fedjax_core.learning.data._storage.BLOCK_BYTES", 1 << 19)
+    monkeypatch.setattr("fedjax_core.learning.data._typed_tables._NPZ_BATCH_BYTES", 1 << 19)
     x, owners = np.arange(6000 * 1000, dtype=np.int32).reshape(6000, 1000), np.arange(6000) % 7
     np.savez(tmp_path / "a.npz", x=x, owner=owners)
     load(tmp_path / "a.npz", drop_columns="x")  # Imports are not counted.
@@ -140,11 +139,11 @@ def test_a_jax_array_with_grouped_rows_is_shared_and_outlives_donation():
     assert data.columns["x"].tolist() == list(range(64))
 
 
-def test_a_saved_data_set_stays_on_the_host_if_it_does_not_fit(population, tmp_path, monkeypatch):
+def test_a_saved_data_set_stays_on_the_host_if_it_does_not_fit(population, tmp_path, container):
     population.save(tmp_path / "a")
     assert load(tmp_path / "a").on_device
 
-    monkeypatch.setattr(fc, "device_memory", lambda: 1000)
+    container(1000)
 
     assert not load(tmp_path / "a").on_device and load(tmp_path / "a").keep_on("device").on_device
     assert not population.keep_on("host").filter(lambda c: c["y"] == 0).on_device

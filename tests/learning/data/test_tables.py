@@ -32,7 +32,7 @@ def read(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     for name, value in {"_READ_CHARACTERS": 16, "_READS": 1, "_SAMPLE_LINES": 3}.items():
-        monkeypatch.setattr(f"fedjax_core.learning.data._tables._csv.{name}", value)
+        monkeypatch.setattr(f"fedjax_core.learning.data._csv.{name}", value)
 
 
 VARIANTS = {
@@ -374,9 +374,9 @@ def test_a_bad_value_in_a_typed_table_is_named(tmp_path, values, message):
         assert load(tmp_path / "a.parquet", drop_missing=True).num_examples == 1
 
 
-@pytest.mark.parametrize("memory", [1 << 27, 1 << 16])
-def test_many_rows_keep_their_own_features_and_label(monkeypatch, memory):
-    monkeypatch.setattr("fedjax_core.learning.data._storage._spool.MEMORY_BYTES", memory)
+@pytest.mark.parametrize("memory", [1 << 31, 1 << 20])
+def test_many_rows_keep_their_own_features_and_label(container, memory):
+    container(memory)
     rows = np.arange(70_000)
     table = pa.table({"id": rows % 2, "p": rows, "q": rows + 0.5, "y": rows})
 
