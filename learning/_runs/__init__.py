@@ -2,8 +2,9 @@
 
 from ._checkpoints import load_weights
 from ._history import History
+from ._loop import Run
 from ._samplers import Sampler, SamplingContext
-from ._simulate import Run, simulate
+from ._simulate import simulate
 from ._watching import EarlyStopping
 
 __all__ = [

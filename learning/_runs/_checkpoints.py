@@ -1,38 +1,93 @@
-"""A folder of checkpoints: the latest, and the one before it in case of damage."""
+"""Checkpoint files, and the folder that keeps the latest and the one before it."""
 
+import json
 import os
 import re
 import time
 import warnings
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+import fedjax_core as fc
 from fedjax_core._util._checks import check_instance
+from fedjax_core._util._text import printable
+from fedjax_core._util._trees import is_key
 
 from ..models._model import Model, ModelWeights, as_weights
-from ._checkpoint_format import Checkpoint, DamagedError, read_checkpoint, write_checkpoint
-from ._leaves import describe_leaves, leaf_differences
+from ._identity import describe_leaves, leaf_differences
+from ._records import Record, blank_if_untrained, decode, encode
+from ._samplers import Cohorts
 
-_NAME = re.compile(r"checkpoint-(\d+)\.fc")
+_FORMAT, _VERSION = "fedjax-core checkpoint", 2
+_FILE_NAME = re.compile(r"checkpoint-(\d+)\.fc")
 _KEPT = 2
 # Without `checkpoint_every`: so many seconds apart, or so many times as long as a save takes.
 _LEAST_SECONDS, _LEAST_SAVES = 10.0, 50
+# Text may unpack to the larger of these. At level 1, zlib packs at most about 230 times.
+_MOST_BYTES, _MOST_RATIO, _LEVEL = 2**28, 250, 1
+_HEADER_TYPES: dict[str, Any] = {
+    "name": str,
+    "round": int,
+    "identity": dict,
+    "state": dict,
+    "weights": dict,
+    "changes": list,
+    "evaluations": list,
+    "best": dict | None,
+    "eval_every": int | None,
+    "accounting": dict | None,
+    "owes_callbacks": bool,
+}
+
+
+def is_writer() -> bool:
+    """Under `jax.distributed` every process runs the same loop, and only the first one writes."""
+    return jax.process_index() == 0
+
+
+class DamagedError(ValueError):
+    """A file that no release could read, as opposed to one that needs a newer release."""
+
+
+class Checkpoint(NamedTuple):
+    """A run after some rounds. `docs/formats.md` describes the header.
+
+    Attributes:
+      state: The leaves of the state.
+      weights: `None` for a process that has no model.
+      best: The leaves of the weights that `keep_best` has chosen.
+      cohorts: `None` in a file of version 1, whose header has only their digest.
+    """
+
+    header: dict[str, Any]
+    records: list[Record]
+    state: list[Any]
+    weights: ModelWeights | None
+    best: list[Any]
+    cohorts: Cohorts | None
 
 
 class CheckpointFolder:
+    """Reads and writes the checkpoints of one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._damaged: list[Path] = []
         self._whole: Path | None = None
         self._next_save = time.monotonic() + _LEAST_SECONDS
+        self._history = _PackedLines()
+        self._ids: _PackedLines | None = None
 
     def files(self) -> list[Path]:
         """The newest first."""
         paths = self.path.iterdir() if self.path.is_dir() else ()
-        numbered = [(int(m[1]), path) for path in paths if (m := _NAME.fullmatch(path.name))]
+        numbered = [(int(m[1]), path) for path in paths if (m := _FILE_NAME.fullmatch(path.name))]
         return [path for _, path in sorted(numbered, reverse=True)]
 
     def latest(self) -> Checkpoint | None:
@@ -40,14 +95,14 @@ class CheckpointFolder:
         problems: list[str] = []
         for path in self.files():
             try:
-                checkpoint = read_checkpoint(path)
+                checkpoint = _read(path)
             except DamagedError as error:
                 problems.append(str(error))
                 self._damaged.append(path)
                 continue
             if problems:
                 message = f"{' '.join(problems)} Falling back to the one before, {path.name}."
-                warnings.warn(message, RuntimeWarning, stacklevel=4)
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
             self._whole = path
             return checkpoint
         if problems:
@@ -61,6 +116,10 @@ class CheckpointFolder:
     def is_overdue(self) -> bool:
         return time.monotonic() >= self._next_save
 
+    def forget_history(self) -> None:
+        """To be called when records that were saved have changed."""
+        self._history = _PackedLines()
+
     def save(self, checkpoint: Checkpoint) -> None:
         started, number = time.monotonic(), checkpoint.header["round"]
         path = self.path / f"checkpoint-{number:08d}.fc"
@@ -68,7 +127,7 @@ class CheckpointFolder:
             damaged = self._damaged.pop()
             damaged.replace(damaged.with_suffix(".damaged"))
         try:
-            write_checkpoint(checkpoint, path)
+            fc.save(self._content(checkpoint), path)
         except OSError as error:
             kept = f" {self._whole.name} is whole, and can be resumed." if self._whole else ""
             problem = f"Cannot write the checkpoint of round {number} in {self.path}"
@@ -78,6 +137,101 @@ class CheckpointFolder:
             old.unlink()
         now = time.monotonic()
         self._next_save = now + max(_LEAST_SECONDS, _LEAST_SAVES * (now - started))
+
+    def _content(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        header, records, state, weights, best, cohorts = checkpoint
+        assert cohorts is not None
+        self._history.extend(map(encode, records[self._history.count :]))
+        if self._ids is None:
+            self._ids = _PackedLines()
+            self._ids.extend([json.dumps(cohorts.ids.tolist())])
+        ends = np.array(cohorts.ends[: len(records)], "<i8")
+        text = json.dumps({"format": _FORMAT, "version": _VERSION, **header})
+        return {
+            "header": np.frombuffer(text.encode(), np.uint8),
+            "history": self._history.to_array(),
+            "client_ids": self._ids.to_array(),
+            "cohort_members": np.array(cohorts.members[: ends[-1]], np.uint32),
+            "cohort_sizes": np.diff(ends, prepend=0).astype(np.uint32),
+            # The weights are in the state too, but the archive stores equal arrays once.
+            **jax.tree.map(_on_host, {"state": state, "weights": weights or (), "best": best}),
+        }
+
+
+class _PackedLines:
+    """Compressed text. A line is packed once, however many checkpoints hold it."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._compressor, self._packed = zlib.compressobj(_LEVEL), bytearray()
+
+    def extend(self, lines: Iterable[str]) -> None:
+        ended = [f"{line}\n" for line in lines]
+        self._packed += self._compressor.compress("".join(ended).encode())
+        self.count += len(ended)
+
+    def to_array(self) -> np.ndarray:
+        return np.frombuffer(self._packed + self._compressor.copy().flush(), np.uint8)
+
+
+def _unpack(packed: np.ndarray) -> bytes:
+    unpacker = zlib.decompressobj()
+    text = unpacker.decompress(packed.tobytes(), max(_MOST_BYTES, _MOST_RATIO * packed.nbytes))
+    if not unpacker.eof:
+        raise ValueError("its text is cut short, or unpacks to far more than its size")
+    return text
+
+
+def _read(path: Path) -> Checkpoint:
+    try:
+        content = fc.load(path)
+    except ValueError as error:
+        if "newer format" in str(error):
+            raise
+        raise DamagedError(str(error)) from error
+    try:
+        header = json.loads(content["header"].tobytes())
+        if header["format"] != _FORMAT:
+            raise ValueError("it has another format")
+        if header["version"] <= _VERSION:
+            return _parse(header, content)
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError, zlib.error) as e:
+        cause = printable(f"it lacks {e}" if isinstance(e, KeyError) else str(e))[:200]
+        raise DamagedError(f"Cannot load {path}: it is not a checkpoint ({cause}).") from None
+    raise ValueError(
+        f"Cannot load {path}: it has the newer checkpoint format {header['version']}, and this "
+        f"release reads up to {_VERSION}. Upgrade fedjax-core."
+    )
+
+
+def _parse(header: dict[str, Any], content: dict[str, Any]) -> Checkpoint:
+    records = [decode(line) for line in _unpack(content["history"]).splitlines()]
+    cohorts = None
+    if header["version"] == 1:
+        records, identity = list(map(blank_if_untrained, records)), header["identity"]
+        evaluations = [""] * ("eval_data" in identity)
+        header |= {"state": identity["state"], "changes": [], "best": None}
+        header["evaluations"] = evaluations
+    else:
+        cohorts = _parse_cohorts(content, header["unknown_cohorts"], len(records))
+    for name, kind in _HEADER_TYPES.items():
+        if not isinstance(header[name], kind):
+            raise TypeError(f"its `{name}` is a {type(header[name]).__name__}")
+    if not re.fullmatch("[0-9a-f]{16}", header["name"]):  # It goes into the name of a log.
+        raise ValueError("its `name` is not 16 hexadecimal digits")
+    numbers = [record["round"] for record in records]
+    if not 0 < len(records) == header["round"] or numbers != list(range(1, len(records) + 1)):
+        raise ValueError("its history does not have its rounds")
+    weights = ModelWeights(*content["weights"]) if content["weights"] else None
+    return Checkpoint(header, records, content["state"], weights, content.get("best", []), cohorts)
+
+
+def _parse_cohorts(content: dict[str, Any], unknown: int, rounds: int) -> Cohorts:
+    ids = np.array(json.loads(_unpack(content["client_ids"])), object)
+    members, ends = content["cohort_members"], np.cumsum(content["cohort_sizes"], dtype=np.int64)
+    if len(ends) != rounds or ends[-1] != len(members) or np.any(members >= len(ids)):
+        raise ValueError("its cohorts do not fit its rounds and its clients")
+    return Cohorts(ids, members, ends, int(unknown))
 
 
 def load_weights(path: str | os.PathLike[str], model: Model | None = None) -> ModelWeights:
@@ -91,19 +245,29 @@ def load_weights(path: str | os.PathLike[str], model: Model | None = None) -> Mo
     if model is not None:
         check_instance("model", model, Model)
     path = Path(path).expanduser()
-    checkpoint = CheckpointFolder(path).latest() if path.is_dir() else read_checkpoint(path)
+    checkpoint = CheckpointFolder(path).latest() if path.is_dir() else _read(path)
     if checkpoint is None:
         raise FileNotFoundError(f"There is no checkpoint in {path}.")
     weights: Any = checkpoint.weights
+    if weights is None:
+        raise ValueError(
+            f"The process in {path} has no model. To get its state, repeat its call of `simulate`."
+        )
     if model is not None:
         shapes = as_weights(model._shapes)
         if differences := leaf_differences(checkpoint.header["weights"], describe_leaves(shapes)):
-            raise ValueError(f"The weights in {path} are of another model: {differences[0]}.")
+            difference = printable(differences[0])
+            raise ValueError(f"The weights in {path} are of another model: {difference}.")
         weights = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(weights))
-    return jax.tree.map(_on_device, weights)
+    return jax.tree.map(on_device, weights)
 
 
-def _on_device(leaf: Any) -> Any:
+def _on_host(leaf: Any) -> Any:
+    """NumPy arrays load without touching a device. Keys have no NumPy form."""
+    return leaf if is_key(leaf) else np.asarray(leaf)
+
+
+def on_device(leaf: Any) -> Any:
     """JAX would silently narrow a 64-bit array, unless x64 is on."""
     is_kept = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True) == leaf.dtype
     return jnp.asarray(leaf) if is_kept else leaf

@@ -1,14 +1,25 @@
-"""The metrics of a run, round by round."""
+"""The metrics of a run round by round: as records, columns, a file, a plot and a table."""
 
 import csv
+import html
+import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from fedjax_core._util._optional import require
+from fedjax_core._util._text import printable
 
-from ._display import as_html, main_columns, plot_columns
-from ._records import Record, as_shown, encode, flatten
+from ._accounting import round_up
+from ._records import EPSILONS, Record, blank_if_untrained, csv_cell, encode, flatten
+
+Series = Mapping[int, Any]
+
+_PANELS_A_ROW = 3
+_MOST_MARKERS = 50
+_MOST_ROWS = 30
+_SPARK_WIDTH, _SPARK_HEIGHT = 120, 20
+_COUNTS = "num_", "rejected_"
 
 
 class History(Sequence[Record]):
@@ -40,19 +51,7 @@ class History(Sequence[Record]):
 
     def column(self, path: str) -> dict[int, Any]:
         """One metric by round, for the rounds that have it."""
-        return self._pick(self._series(), path)
-
-    def _series(self, read: Callable[[Record], Any] = flatten) -> dict[str, dict[int, Any]]:
-        series: dict[str, dict[int, Any]] = {}
-        for record in self:
-            for path, value in read(record):
-                series.setdefault(path, {})[record["round"]] = value
-        return series
-
-    def _pick(self, series: dict[str, dict[int, Any]], path: str) -> dict[int, Any]:
-        if path not in series:
-            raise KeyError(f"The history has no `{path}`. It has: {', '.join(series)}.")
-        return series[path]
+        return _pick(_by_column(self), path)
 
     def to_dataframe(self) -> Any:
         """A pandas table with a row for each round, indexed by `round`. Gaps are NaN."""
@@ -70,21 +69,117 @@ class History(Sequence[Record]):
             `train/loss` and `eval/loss` share a panel.
           ax: Axes to draw them all on, in place of a new figure.
         """
-        series = self._series(as_shown)
-        chosen = {path: self._pick(series, path) for path in columns or main_columns(series)}
-        return plot_columns(chosen, ax)
+        series = _by_column(map(blank_if_untrained, self))
+        return _plot({path: _pick(series, path) for path in columns or _main_columns(series)}, ax)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Writes a row for each round. A metric that a round lacks is left blank."""
         columns = self.columns
         with open(path, "w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, columns)
-            writer.writeheader()
-            writer.writerows(dict(flatten(record)) for record in self)
+            csv.writer(file).writerows([map(csv_cell, columns), *csv_rows(self, columns)])
 
     def __repr__(self) -> str:
-        return f"History({len(self)} rounds; columns: {', '.join(self.columns)})"
+        return f"History({len(self)} rounds; columns: {printable(', '.join(self.columns))})"
 
     def _repr_html_(self) -> str:
-        table = as_html(self._series(as_shown))
+        table = _as_html(_by_column(map(blank_if_untrained, self)))
         return f"<div><b>{len(self)} round{'s' * (len(self) != 1)}</b>{table}</div>"
+
+
+def csv_rows(records: Iterable[Record], columns: Collection[str]) -> Iterable[list[Any]]:
+    """Each record's cells in these columns, blank where it has none."""
+    rows = (dict(flatten(record)) for record in records)
+    return ([csv_cell(row.get(path, "")) for path in columns] for row in rows)
+
+
+def _by_column(records: Iterable[Record]) -> dict[str, dict[int, Any]]:
+    series: dict[str, dict[int, Any]] = {}
+    for record in records:
+        for path, value in flatten(record):
+            series.setdefault(path, {})[record["round"]] = value
+    return series
+
+
+def _pick(series: dict[str, dict[int, Any]], path: str) -> dict[int, Any]:
+    if path not in series:
+        raise KeyError(f"The history has no `{path}`. It has: {', '.join(series)}.")
+    return series[path]
+
+
+def _main_columns(paths: Collection[str]) -> list[str]:
+    """The model's own metrics and epsilon; or all the single numbers, if nothing is trained."""
+    parts = ("train/", "eval/") if any(path.startswith("train/") for path in paths) else ("",)
+
+    def is_main(path: str) -> bool:
+        name = path.rpartition("/")[2]
+        is_count = name == "round" or name.isdigit() or name.startswith(_COUNTS)
+        return path == "epsilon" or (path.startswith(parts) and not is_count)
+
+    return list(filter(is_main, paths))
+
+
+def _plot(columns: Mapping[str, Series], ax: Any) -> Any:
+    if not columns:
+        raise ValueError("The history has no metric that is plotted by default. Name the columns.")
+    pyplot = require("matplotlib.pyplot", "plot")
+    panels: dict[str, list[str]] = {}
+    for path in columns:
+        is_measure = path.startswith(("train/", "eval/")) and not path[-1].isdigit()
+        panels.setdefault(path.rpartition("/")[2] if is_measure else path, []).append(path)
+    if ax is not None:
+        _draw(ax, ", ".join(panels), columns)
+        return ax.figure
+    across = min(len(panels), _PANELS_A_ROW)
+    down = math.ceil(len(panels) / across)
+    figure = pyplot.figure(figsize=(4 * across, 3 * down), layout="constrained")
+    for number, (name, paths) in enumerate(panels.items(), 1):
+        _draw(figure.add_subplot(down, across, number), name, {x: columns[x] for x in paths})
+    return figure
+
+
+def _draw(ax: Any, name: str, columns: Mapping[str, Series]) -> None:
+    for path, series in columns.items():
+        marker = "o" if len(series) <= _MOST_MARKERS else None
+        label = _plain_label(path)
+        ax.plot(list(series), list(series.values()), label=label, marker=marker, markersize=3)
+    ax.set(xlabel="round", ylabel=_plain_label(name))
+    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.grid(alpha=0.3)
+    ax.legend()
+
+
+def _plain_label(text: str) -> str:
+    """Matplotlib would read what lies between dollar signs as a formula."""
+    return printable(text).replace("$", r"\$")
+
+
+def _as_html(columns: Mapping[str, Series]) -> str:
+    """A row for each metric, with its first and last values and its course."""
+    paths = [x for x in dict.fromkeys([*_main_columns(columns), *columns]) if x != "round"]
+    rows = ["<tr><th></th><th>first</th><th>last</th><th>by round</th></tr>"]
+    for path in paths[:_MOST_ROWS]:
+        values = list(columns[path].values())
+        cells = _number(path, values[0]), _number(path, values[-1]), _sparkline(values)
+        name = f'<th style="text-align:left">{html.escape(printable(path))}</th>'
+        rows.append(f"<tr>{name}{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
+    if len(paths) > _MOST_ROWS:
+        rows.append(f'<tr><td colspan="4">and {len(paths) - _MOST_ROWS} more columns</td></tr>')
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _number(path: str, value: Any) -> str:
+    if path in EPSILONS:
+        return round_up(value)
+    return f"{value:.4g}" if isinstance(value, float) else html.escape(str(value))
+
+
+def _sparkline(values: list[Any]) -> str:
+    spaced = values[:: math.ceil(len(values) / _SPARK_WIDTH)]
+    finite = {i: x for i, x in enumerate(spaced) if isinstance(x, int | float) and math.isfinite(x)}
+    if len(finite) < 2:
+        return ""
+    top, bottom = max(finite.values()), min(finite.values())
+    across, down = _SPARK_WIDTH / (len(spaced) - 1), (_SPARK_HEIGHT - 2) / (top - bottom or 1)
+    points = " ".join(f"{i * across:.0f},{1 + (top - x) * down:.1f}" for i, x in finite.items())
+    line = f'<polyline points="{points}" fill="none" stroke="currentColor"/>'
+    return f'<svg width="{_SPARK_WIDTH}" height="{_SPARK_HEIGHT}">{line}</svg>'

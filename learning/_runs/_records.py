@@ -4,16 +4,35 @@ import collections
 import functools
 import json
 import math
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+import fedjax_core as fc
+from fedjax_core._util._text import printable
+from fedjax_core._util._trees import is_key
+
 Record = dict[str, Any]
 
+EPSILONS = "epsilon", "hypothetical_epsilon"
+# The driver writes these, so a process's own metrics must not take their place.
+_RESERVED = frozenset({"round", "eval", *EPSILONS})
 # Marks what JSON has no form for.
 _TAG = "$"
+
+
+def as_record(round_number: int, metrics: Any) -> Record:
+    """A round's entry in the history. Metrics without a name of their own go under `metrics`."""
+    fields = to_host(metrics._asdict() if hasattr(metrics, "_asdict") else metrics)
+    if not isinstance(fields, dict):
+        fields = {"metrics": fields}
+    elif not _RESERVED.isdisjoint(fields):
+        clashing = [name for name in fields if name in _RESERVED or name == "metrics"]
+        fields["metrics"] = {name: fields.pop(name) for name in clashing}
+    return {"round": round_number, **fields}
 
 
 def to_host(metrics: Any) -> Any:
@@ -22,9 +41,15 @@ def to_host(metrics: Any) -> Any:
         return {name: to_host(field) for name, field in metrics.items()}
     if isinstance(metrics, list | tuple):
         return getattr(metrics, "_make", type(metrics))(map(to_host, metrics))
-    if metrics is None or isinstance(metrics, jax.Array | np.ndarray | np.generic | int | float):
+    if isinstance(metrics, jax.Array) and is_key(metrics):
+        metrics = jax.random.key_data(metrics)
+    if metrics is None or isinstance(metrics, jax.Array | np.ndarray | np.generic | numbers.Number):
         return np.asarray(metrics).tolist()
+    if isinstance(metrics, fc.ClientValues):
+        return [to_host(value) for value in metrics]
     fields = jax.tree.leaves_with_path(metrics, is_leaf=lambda x: x is not metrics)
+    if any(field is metrics for _, field in fields):
+        raise TypeError(f"Metrics must be numbers or arrays, but one is {metrics!r:.100}.")
     return {jax.tree_util.keystr(path, simple=True): to_host(field) for path, field in fields}
 
 
@@ -37,16 +62,30 @@ def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def as_shown(record: Record) -> Iterator[tuple[str, Any]]:
-    """As `flatten`, with NaN for training metrics that no example is behind.
+def training_metric(record: Record, name: str) -> Any:
+    """One of a learning algorithm's `train` metrics, or `None` if the process has no such one."""
+    train = record.get("train")
+    return train.get(name) if isinstance(train, dict) else None
 
-    They are recorded as 0, and a run whose clients have all diverged would seem to have no loss.
-    """
-    row = dict(flatten(record))
-    is_void = row.get("train/num_examples") == 0
-    for path, value in row.items():
-        is_mean = path.startswith("train/") and isinstance(value, float)
-        yield path, math.nan if is_void and is_mean else value
+
+def blank_if_untrained(record: Record) -> Record:
+    """Puts NaN for the means of a round without examples, which old checkpoints hold as 0."""
+    if training_metric(record, "num_examples") != 0:
+        return record
+    means = [name for name, value in record["train"].items() if isinstance(value, float)]
+    return record | {"train": record["train"] | dict.fromkeys(means, math.nan)}
+
+
+def as_shown(record: Record) -> Iterator[tuple[str, Any]]:
+    return flatten(blank_if_untrained(record))
+
+
+def csv_cell(value: Any) -> Any:
+    """Numbers as they are, and text in a form that a spreadsheet does not run as a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def strict_json(value: Any) -> str:

@@ -1,119 +1,237 @@
-"""Saves a run's position, and takes it up again if the call is of the same run."""
+"""Saves how far a run has come, and takes it up again if the call is of the same run."""
 
-import functools
-import warnings
+import dataclasses
+import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from ._accounting import restate_epsilons
-from ._checkpoint_format import Checkpoint, PackedHistory
-from ._checkpoints import CheckpointFolder
-from ._differences import compare
-from ._hosts import is_writer
-from ._identity import first_step, identify, name_of
-from ._leaves import describe_leaves
-from ._plan import Plan, Position, is_due
-from ._sampling import chain_digest
+from fedjax_core._util._text import printable
+
+from ..models._model import as_weights
+from ._checkpoints import Checkpoint, CheckpointFolder, is_writer, on_device
+from ._identity import Identity, describe_leaves
+from ._records import Record
+from ._samplers import Cohorts, CohortSource
+from ._watching import Best, Criterion, weights_of
 
 
-class Keeper:
+class Change(NamedTuple):
+    """A difference that `allow_changes` let through, after so many rounds."""
+
+    round: int
+    text: str
+    is_of_training: bool
+
+
+@dataclasses.dataclass
+class Position:
+    """A run after some rounds.
+
+    Attributes:
+      state: The process's state.
+      records: The history.
+      best: The best of the rounds that were measured on schedule.
+      changes: All that the run has had.
+      are_callbacks_pending: Whether the callbacks have yet to let the run go on from here.
+    """
+
+    state: Any
+    records: list[Record] = dataclasses.field(default_factory=list)
+    best: Best | None = None
+    changes: list[Change] = dataclasses.field(default_factory=list)
+    are_callbacks_pending: bool = False
+
+    @property
+    def round(self) -> int:
+        return len(self.records)
+
+
+class Checkpointer:
     """The checkpoints of one run.
 
     Attributes:
-      name: Tells this run's files from those of others, across resumes.
+      name: Tells this run's logs from those of others, across resumes.
     """
 
-    def __init__(self, folder: Path, plan: Plan, initial_state: Any) -> None:
-        self.folder, self._plan = CheckpointFolder(folder), plan
-        self._identity = identify(plan.process, plan.sampler, initial_state, plan.eval_data)
-        self._accounting = plan.ledger and plan.ledger.settings | {"exact_every": plan.eval_every}
-        self._history = PackedHistory()
+    def __init__(
+        self,
+        folder: Path,
+        identity: Identity,
+        process: Any,
+        source: CohortSource,
+        keep_best: Criterion | None,
+        reporting: dict[str, Any],
+    ) -> None:
+        """`reporting` holds the header's entries that say what the history has."""
+        self.folder, self.identity, self.name = CheckpointFolder(folder), identity, identity.name
+        self._process, self._source = process, source
+        self._keep_best, self._reporting = keep_best, reporting
         self._saved: tuple[int, bool] | None = None
-        self.name = name_of(self._identity)
-
-    def resume(self, position: Position) -> None:
-        """Moves from the start to the latest checkpoint, if there is one. It changes no file."""
-        if (checkpoint := self.folder.latest()) is None:
-            return
-        header, plan = checkpoint.header, self._plan
-        self._check_same_run(header, position.state)
-        self._check_rounds(header["round"])
-        self._identity, self.name = header["identity"] | self._identity, header["name"]
-        self._saved = header["round"], header["owes_callbacks"]
-
-        structure, position.state = jax.tree.structure(position.state), None
-        position.state = jax.tree.unflatten(structure, map(jnp.asarray, checkpoint.leaves))
-        position.records, position.cohorts = checkpoint.records(), header["cohorts"]
-        position.owes_callbacks = header["owes_callbacks"] and plan.callbacks.are_due(
-            position.round
-        )
-        # What was special about the last round is not, once the run goes on.
-        was_planned = any(
-            is_due(position.round, n) for n in (header["eval_every"], plan.eval_every)
-        )
-        if position.round < plan.rounds and not was_planned:
-            position.records[-1].pop("eval", None)
-        is_changed = header["accounting"] != self._accounting
-        restate_epsilons(position.records, plan.ledger, plan.exact_every, everywhere=is_changed)
-
-    def _check_same_run(self, header: dict[str, Any], state: Any) -> None:
-        process, sampler = self._plan.process, self._plan.sampler
-
-        def take_first_step() -> list[float]:
-            after, _ = process.next(state, sampler.cohort(1))
-            return first_step(self._identity, process.get_model_weights(after))
-
-        differences, caveat = compare(header["identity"], self._identity, take_first_step)
-        if not differences and header["round"] <= self._plan.rounds:
-            draws = map(sampler.draw, range(1, header["round"] + 1))
-            if functools.reduce(chain_digest, draws, "") != header["cohorts"]:
-                differences.append("`sampling` gives other cohorts for the rounds that are done")
-        if differences:
-            raise ValueError(
-                f"The checkpoint in {self.folder.path} is of a different run, and is left as it "
-                "is:\n"
-                + "".join(f"  - {text.rstrip('.')}.\n" for text in differences)
-                + "To resume it, repeat its settings. To start afresh, choose another folder."
-            )
-        if caveat:
-            message = f"Resuming the checkpoint in {self.folder.path}. {caveat}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-
-    def _check_rounds(self, done: int) -> None:
-        if done > self._plan.rounds:
-            raise ValueError(
-                f"The run in {self.folder.path} has already done {done} rounds, and cannot go back "
-                f"to round {self._plan.rounds}. Allow at least {done} `rounds` (and a "
-                "`target_epsilon` that covers them), or choose another folder."
-            )
-
-    def note_first_round(self, state: Any) -> None:
-        weights = self._plan.process.get_model_weights(state)
-        self._identity["first_step"] = first_step(self._identity, weights)
-
-    def forget_history(self) -> None:
-        """To be called when records that were saved have changed."""
-        self._history, self._saved = PackedHistory(), None
 
     def save(self, position: Position) -> None:
-        mark = position.round, position.owes_callbacks
+        mark = position.round, position.are_callbacks_pending
         if mark == self._saved or not is_writer():
             return
-        self._history.extend(position.records[self._history.count :])
-        weights = self._plan.process.get_model_weights(position.state)
+        state, best, cohorts = position.state, position.best, self._source.cohorts
+        has_model = hasattr(self._process, "get_model_weights")
+        weights = as_weights(weights_of(self._process, state)) if has_model else None
+        chosen = self._keep_best and dataclasses.asdict(self._keep_best)
+        if chosen and best:
+            chosen |= {"round": best.round, "leaves": describe_leaves(best.weights)}
         header = {
             "name": self.name,
             "round": position.round,
-            "cohorts": position.cohorts,
-            "owes_callbacks": position.owes_callbacks,
-            "eval_every": self._plan.eval_every,
-            "accounting": self._accounting,
+            "identity": self.identity.record,
+            "state": describe_leaves(state),
             "weights": describe_leaves(weights),
-            "identity": self._identity,
+            "best": chosen,
+            "changes": position.changes,
+            "unknown_cohorts": cohorts.unknown,
+            "owes_callbacks": position.are_callbacks_pending,
+            **self._reporting,
         }
-        leaves = jax.tree.leaves(position.state)
-        self.folder.save(Checkpoint(header, self._history.to_bytes(), leaves, weights))
+        leaves, best_leaves = jax.tree.leaves(state), jax.tree.leaves(best and best.weights)
+        self.folder.save(
+            Checkpoint(header, position.records, leaves, weights, best_leaves, cohorts)
+        )
         self._saved = mark
+
+    def forget_history(self) -> None:
+        """To be called when records that were saved have changed."""
+        self.folder.forget_history()
+        self._saved = None
+
+    def resume(
+        self, position: Position, rounds: int, allow_changes: bool | None
+    ) -> dict[str, Any] | None:
+        """Moves from the start to the latest checkpoint, if there is one, and gives its header.
+
+        It changes no file.
+        """
+        if (checkpoint := self.folder.latest()) is None:
+            return None
+        header, done = checkpoint.header, len(checkpoint.records)
+        if done > rounds:
+            raise ValueError(
+                f"The run in {self.folder.path} has already done {done} rounds, and cannot go back "
+                f"to round {rounds}. Allow at least {done} `rounds` (and a `target_epsilon` that "
+                "covers them), or choose another folder."
+            )
+        position.changes = [
+            Change(int(number), printable(str(text)), bool(is_of_training))
+            for number, text, is_of_training in header["changes"]
+        ]
+        cohorts = checkpoint.cohorts or _drawn_again(header, self._source)
+        changes, obstacle = self._changed_settings(checkpoint, cohorts, position, allow_changes)
+        changes += self._changed_cohorts(checkpoint, cohorts, position.changes + changes)
+        changes += self._changed_criterion(checkpoint)
+        if changes and (obstacle or not allow_changes):
+            offer = ", or give `allow_changes=True`" * (allow_changes is False and not obstacle)
+            raise ValueError(
+                f"The checkpoint in {self.folder.path} is of a different run, and is left as it "
+                "is:\n"
+                + "".join(f"  - {change.text}.\n" for change in changes)
+                + f"{obstacle}To resume it, repeat its settings{offer}. To start afresh, choose "
+                "another folder."
+            )
+
+        self._source.resume(cohorts)
+        position.changes += changes
+        position.best = self._saved_best(checkpoint, position.state, changes)
+        position.state = _filled(position.state, header["state"], checkpoint.state)
+        position.records = checkpoint.records
+        position.are_callbacks_pending = header["owes_callbacks"]
+        self.name, self._saved = header["name"], (done, header["owes_callbacks"])
+        return header
+
+    def _changed_settings(
+        self, checkpoint: Checkpoint, cohorts: Cohorts, start: Position, allow_changes: bool | None
+    ) -> tuple[list[Change], str]:
+        """The changes, and a sentence if they are more than `allow_changes` can let through."""
+        source, done = self._source, len(checkpoint.records)
+        found = self.identity.changes_since(
+            checkpoint.header["identity"],
+            start.state,
+            lambda number: (
+                source.cohort(cohorts[number - 1]) if number > 1 else source.first_cohort()
+            ),
+            () if cohorts.unknown else checkpoint.records,
+            allow_changes=bool(allow_changes),
+        )
+        kept = [f"{text}, but a resume goes on from the saved state" for text in found.initial]
+        texts = [*found.layout, *found.training, *kept]
+        changes = [Change(done, text.rstrip("."), True) for text in texts]
+        changes += [Change(done, text.rstrip("."), False) for text in found.evaluation]
+        if found.layout:
+            return changes, "Its state does not fit this process. "
+        if getattr(self._process, "_has_tables", False) and not cohorts.is_of(source.data):
+            return changes, "Its state has a row for each client, and the clients may be others. "
+        return changes, ""
+
+    def _changed_cohorts(
+        self, checkpoint: Checkpoint, cohorts: Cohorts, changes: list[Change]
+    ) -> list[Change]:
+        """The sampler must repeat the cohorts that it has drawn since the last change."""
+        since = max((change.round for change in changes if change.is_of_training), default=0)
+        if checkpoint.cohorts is None:  # They have just been drawn again.
+            are_same = since == len(cohorts) or not cohorts.unknown
+        else:
+            are_same = self._source.repeats(cohorts, since)
+        text = "`sampling` gives other cohorts for the rounds that are done"
+        return [] if are_same else [Change(len(cohorts), text, True)]
+
+    def _changed_criterion(self, checkpoint: Checkpoint) -> list[Change]:
+        """A new `keep_best` is a change if it has missed rounds whose weights are gone."""
+        criterion, saved = self._keep_best, _criterion_in(checkpoint.header)
+        if criterion is None or criterion == saved:
+            return []
+        if not any(map(criterion.is_in, checkpoint.records[:-1])):
+            return []
+        before, now = (x and dataclasses.astuple(x) for x in (saved, criterion))
+        text = f"`keep_best` was {before}, and is now {now}, so it misses the earlier rounds"
+        return [Change(len(checkpoint.records), text, False)]
+
+    def _saved_best(self, checkpoint: Checkpoint, state: Any, new: list[Change]) -> Best | None:
+        criterion, saved = self._keep_best, checkpoint.header["best"]
+        if criterion is None or criterion != _criterion_in(checkpoint.header):
+            return None
+        is_outdated = criterion.is_on_evaluation and not all(x.is_of_training for x in new)
+        if is_outdated or "round" not in saved:
+            return None
+        value = criterion.value(checkpoint.records[saved["round"] - 1])
+        assert value is not None
+        weights = _filled(weights_of(self._process, state), saved["leaves"], checkpoint.best)
+        return Best(saved["round"], value, weights)
+
+
+def _criterion_in(header: dict[str, Any]) -> Criterion | None:
+    return header["best"] and Criterion(header["best"]["metric"], header["best"]["mode"])
+
+
+def _filled(like: Any, paths: dict[str, str], leaves: list[Any]) -> Any:
+    """The saved leaves in the containers of `like`, whose fields may be in another order."""
+    wanted = list(describe_leaves(like))
+    if wanted != list(paths):
+        leaves = list(map(dict(zip(paths, leaves, strict=True)).__getitem__, wanted))
+    return jax.tree.unflatten(jax.tree.structure(like), map(on_device, leaves))
+
+
+def _drawn_again(header: dict[str, Any], source: CohortSource) -> Cohorts:
+    """The cohorts of a checkpoint of version 1, which holds only their digest."""
+    data, identity, done = source.data, header["identity"], header["round"]
+    if data.fingerprint[:24] in identity["train"]:
+        saved = identity["settings"]
+        if saved["sampling"] != "given":
+            names = "clients_per_round", "sampling", "seed", "client_dropout"
+            source = CohortSource(data, *(saved[name] for name in names))
+        cohorts, digest = Cohorts(data.client_ids), ""
+        for number in range(1, done + 1):
+            indices = source.draw(number, cohorts)
+            cohorts._append(indices)
+            digest = hashlib.sha256(digest.encode() + indices.astype("<i8").tobytes()).hexdigest()
+        if digest == header["cohorts"]:
+            return cohorts
+    return Cohorts(data.client_ids, ends=np.zeros(done), unknown=done)

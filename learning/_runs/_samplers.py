@@ -4,10 +4,12 @@ import array
 import copy
 import dataclasses
 import functools
+import hashlib
 import inspect
 import itertools
 import math
 import re
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any, Literal, Self
 
@@ -23,6 +25,7 @@ from ..data._cohorts import capacity_for
 
 # A cohort may name a client twice, so it can be larger than the population, up to this size.
 _LARGEST_COHORT = 2**20
+_LONGEST_REPR = 200
 _REJECTION_PASSES = 4
 
 
@@ -51,7 +54,7 @@ class Sampler:
     """Chooses each round's clients. A subclass defines `sample`, and may override the rest.
 
     A resume asks for the finished rounds again, and refuses if it gets other cohorts. It also
-    compares the sampler's `repr`, so a dataclass has its fields compared.
+    compares the sampler's `repr`, which by default shows the arguments that it was made with.
 
     Attributes:
       draws_ahead: Whether it may be asked a few rounds early, so that data on the host is packed
@@ -59,6 +62,11 @@ class Sampler:
     """
 
     draws_ahead = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        sampler = super().__new__(cls)
+        vars(sampler)["_made_with"] = args, kwargs
+        return sampler
 
     def sample(self, context: SamplingContext) -> Iterable[Any]:
         """The ids of the clients that are invited, from `context.data.client_ids`."""
@@ -83,7 +91,12 @@ class Sampler:
         return clients_per_round or capacity_for(size, None)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
+        args, kwargs = vars(self)["_made_with"]
+        bound = inspect.signature(type(self).__init__).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        _, *arguments = bound.arguments.items()
+        shown = [f"{name}={x!r}" for name, x in arguments if name not in ("args", "kwargs") or x]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
 
 class _Uniform(Sampler):
@@ -278,6 +291,11 @@ class Cohorts(Sequence[Any]):
         self.ends = array.array("q", np.asarray(ends, np.int64).tobytes())
         self._length = len(self.ends)
 
+    def is_of(self, data: FederatedDataset) -> bool:
+        """Whether the latest population is known to have the ids of this one."""
+        is_known = self.unknown < len(self)
+        return is_known and np.array_equal(self.ids[-data.num_clients :], data.client_ids)
+
     def _append(self, positions: np.ndarray) -> None:
         self.members.frombytes(positions.astype(np.uint32).tobytes())
         self.ends.append(len(self.members))
@@ -338,9 +356,13 @@ class CohortSource:
     @property
     def settings(self) -> dict[str, Any]:
         """What decides the cohorts, under the names of `simulate`'s arguments."""
+        with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+            text = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(self.sampler))
+        if len(text) > _LONGEST_REPR:
+            text = f"{text[:_LONGEST_REPR]}... {hashlib.sha256(text.encode()).hexdigest()[:16]}"
         return {
             "seed": self.seed,
-            "sampling": re.sub(r" at 0x[0-9a-fA-F]+", "", repr(self.sampler)),
+            "sampling": text,
             "clients_per_round": self.clients_per_round,
             "client_dropout": self.dropout,
         }
@@ -363,6 +385,9 @@ class CohortSource:
 
     def first_cohort(self) -> fc.ClientValues:
         return self.data._cohort_at(self._first, self.first_capacity)
+
+    def cohort(self, ids: Sequence[Any]) -> fc.ClientValues:
+        return self.data.cohort(ids, capacity=self._capacity(len(ids)))
 
     def stream(self, last_round: int) -> Generator[fc.ClientValues]:
         """Draws, records and gives the cohorts that follow those in `cohorts`."""
@@ -389,7 +414,7 @@ class CohortSource:
 
     def resume(self, saved: Cohorts) -> None:
         """Goes on after these cohorts, which may be of another population."""
-        if not np.array_equal(saved.ids[-self.population :], self.data.client_ids):
+        if not saved.is_of(self.data):
             saved.ids = np.concatenate([saved.ids, self.data.client_ids])
         self.cohorts = saved
 

@@ -1,57 +1,56 @@
-"""The training loop: sample a cohort, run a round, evaluate, record."""
+"""`simulate`: it checks a user's call, has the driver run it, and warns if it has gone wrong."""
 
 import contextlib
 import dataclasses
-import html
+import functools
+import math
 import os
-import secrets
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
 
 import fedjax_core as fc
-from fedjax_core._util._checks import MAX_SEED, check_instance, check_integer
-from fedjax_core._util._files import check_folder, occupied
+from fedjax_core._util._checks import MAX_SEED, check_flags, check_instance, check_integer
+from fedjax_core._util._files import check_folder
+from fedjax_core._util._trees import is_key
 
-from .._evaluation import evaluator
+from .._evaluation import evaluate
 from .._evaluation._matching import check_eval_data
 from .._round._compose import LearningProcess
 from .._round._leaks import check_only_aggregator_learns
 from ..data import FederatedDataset
+from . import _sampling
 from ._accounting import Ledger, warn_of_other_divisors
-from ._history import History
-from ._hosts import is_writer
-from ._logs import DEFAULT_FORMATS, Logs, check_formats
-from ._loop import Loop
-from ._plan import Plan, Position
-from ._progress import Progress, problems
-from ._resuming import Keeper
-from ._sampling import Sampler, Sampling
-from ._watching import Callback, Callbacks, EarlyStopping, Patience
+from ._checkpoints import is_writer
+from ._logs import DEFAULT_FORMATS, check_formats
+from ._loop import Plan, Run, drive
+from ._progress import CHECK_DATA, CHECK_RATES, Progress, problems
+from ._samplers import CohortSource, Sampling
+from ._watching import (
+    Callback,
+    Callbacks,
+    EarlyStopping,
+    EvalData,
+    Evaluation,
+    Patience,
+    argument_name,
+    best_criterion,
+    by_name,
+    copy_of,
+    takes,
+)
 
-
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """The outcome of `simulate`.
-
-    Attributes:
-      state: The state after the last round.
-      history: The metrics of all rounds.
-      privacy: If `delta` was given: the guarantee, what it assumes and what it omits, in words.
-    """
-
-    state: Any = dataclasses.field(repr=False)
-    history: History
-    privacy: str | None = dataclasses.field(default=None, repr=False)
-
-    def _repr_html_(self) -> str:
-        lines = (self.privacy or "").splitlines()
-        privacy = "".join(f"<p>{html.escape(line)}</p>" for line in lines)
-        return f"<div>{self.history._repr_html_()}{privacy}</div>"
+_GIVEN_STATE = (
+    "It does not cover what `initial_state` had learned before, and the seed that made that state "
+    "must be secret too."
+)
 
 
 def simulate(
-    process: LearningProcess,
+    process: LearningProcess | fc.IterativeProcess,
     train: FederatedDataset,
     *,
     rounds: int,
@@ -59,7 +58,7 @@ def simulate(
     sampling: Sampling = "uniform",
     client_dropout: float = 0.0,
     seed: int = 0,
-    eval_data: FederatedDataset | None = None,
+    eval_data: EvalData | None = None,
     eval_every: int | None = None,
     delta: float | None = None,
     target_epsilon: float | None = None,
@@ -73,23 +72,30 @@ def simulate(
     checkpoint_every: int | None = None,
     executor: fc.Executor | fc.EagerExecutor | None = None,
     progress: bool = True,
+    initial_state: Any = None,
+    keep_best: str | tuple[str, Literal["min", "max"]] | None = None,
+    allow_changes: bool = False,
 ) -> Run:
-    """Trains for some rounds, each on a fresh sample of the clients.
+    """Runs a process for some rounds, each on a fresh sample of the clients.
 
     Args:
-      process: The algorithm.
+      process: A learning algorithm, or any iterative process whose `next(state, cohort)` gives
+        `(state, metrics)`.
       train: The population.
       rounds: The round to end with. Those in a checkpoint count.
       clients_per_round: The size of a cohort, or its mean under Poisson sampling. For cohorts that
         you give it is optional, and the most that one may have.
       sampling: `"uniform"` (or `"fixed"`) draws that many clients without replacement, and
         `"size_weighted"` does so in proportion to their examples. Under `"poisson"` each client
-        joins each round on its own. Or give each round's ids: as a list of lists, or as a function
-        of the round (from 1) and a NumPy generator that follows from the seed and the round.
+        joins each round on its own. Or give a `Sampler`, or each round's ids: as a list of lists,
+        or as a function of the round (from 1) and a NumPy generator that is seeded for it.
       client_dropout: The chance that a sampled client does not report, and counts in nothing.
-      seed: Fixes the initial weights, the cohorts and all other randomness.
-      eval_data: The model is evaluated on all of it after the last round.
-      eval_every: Also evaluates after every so many rounds.
+      seed: Fixes the initial weights, the cohorts and all other randomness. If the process's
+        `initialize` takes no seed, any seed but 0 replaces the keys in its state by `fc.reseed`.
+      eval_data: What to measure after the last round: a data set for the model, a function of the
+        state that gives numbers by name, or a dict of such data sets and functions.
+      eval_every: Also evaluates after every so many rounds. With `keep_best` on an evaluation it
+        is 1 by default.
       delta: Puts `epsilon` in the history: an upper bound for the rounds so far, under the sampling
         that ran. It needs a private aggregator, and raises if no epsilon holds for the algorithm.
       target_epsilon: Stops after the last round whose epsilon is at most this. If that is before
@@ -108,59 +114,107 @@ def simulate(
         first round and the last, also on Ctrl-C, are always saved.
       executor: By default, the one that is selected.
       progress: Whether to show a progress bar, on standard error or in the notebook.
+      initial_state: The state to start from, in place of `process.initialize`'s. It is copied.
+      keep_best: A column of the history, such as `"eval/loss"`. The run's `best` has the round in
+        which it was best, and the weights after it. Unless the name ends in `loss`, `error` or
+        `accuracy`, give `(column, "min")` or `(column, "max")`.
+      allow_changes: Resumes a checkpoint whose settings differ, and records that in the run's
+        `changes`. After a change to the training, the run has no epsilon.
     """
-    check_instance("process", process, LearningProcess)
+    _check_process(process)
     check_instance("train", train, FederatedDataset)
+    check_flags(allow_changes=allow_changes)
     rounds = check_integer("rounds", rounds, 1)
     seed = check_integer("seed", seed, 0, MAX_SEED)
-    sampler = Sampler(train, clients_per_round, sampling, seed, client_dropout)
+    source = CohortSource(train, clients_per_round, sampling, seed, client_dropout)
+    evaluated = by_name(eval_data)
     eval_every = _check_interval("eval_every", eval_every, "eval_data", eval_data)
+    criterion = None if keep_best is None else best_criterion(keep_best)
+    if criterion and criterion.is_on_evaluation:
+        eval_every = _check_interval("keep_best", eval_every or 1, "eval_data", eval_data)
     saves = _check_interval("checkpoint_every", checkpoint_every, "checkpoint_dir", checkpoint_dir)
-    kept = None if checkpoint_dir is None else check_folder("checkpoint_dir", checkpoint_dir)
-    logged = None if log_dir is None else check_folder("log_dir", log_dir)
     formats = check_formats(log_formats)
-    if logged is None and formats != DEFAULT_FORMATS:
+    if log_dir is None and formats != DEFAULT_FORMATS:
         raise ValueError("`log_formats` needs `log_dir`.")
-    watchers = Callbacks(callbacks, callback_every)
-    patience = None if early_stopping is None else Patience(early_stopping, eval_every)
-
-    process = process.for_population(train.num_clients)
-    aggregator, ledger = process._parts.aggregator, None
-    if delta is not None:
-        ledger = Ledger(aggregator, sampler, rounds, delta, target_epsilon, hypothetical_population)
-        rounds = ledger.last_round
-        _check_stops_privately(early_stopping)
-    elif target_epsilon is not None or hypothetical_population is not None:
+    if delta is None and (target_epsilon is not None or hypothetical_population is not None):
         raise ValueError("`target_epsilon` and `hypothetical_population` need `delta`.")
-    sampler.check_rounds(rounds)
-    warn_of_other_divisors(aggregator, sampler)
-    evaluate = None
-    if eval_data is not None:
-        check_eval_data(train, eval_data)
-        evaluate = evaluator(process.model, eval_data, None, seed)
+    if isinstance(process, LearningProcess):
+        process = process.for_population(train.num_clients)
+    initialize = _seeded_initialize(process, seed)
     plan = Plan(
-        process, sampler, rounds, eval_data, evaluate, eval_every, ledger, watchers, patience, saves
+        process,
+        source,
+        rounds,
+        state=None,
+        initialize=initialize if initial_state is None else None,
+        callbacks=Callbacks(callbacks, callback_every),
+        patience=None if early_stopping is None else Patience(early_stopping, eval_every),
+        keep_best=criterion,
+        checkpoint_dir=_check_folder("checkpoint_dir", checkpoint_dir),
+        checkpoint_every=saves,
+        allow_changes=bool(allow_changes),
+        log_dir=_check_folder("log_dir", log_dir),
+        log_formats=formats,
     )
 
-    with executor or contextlib.nullcontext(), contextlib.ExitStack() as stack:
-        position = Position(process.initialize(seed))
-        if ledger:
-            check_only_aggregator_learns(process._parts, position.state, sampler.cohort(1))
-        keeper, logs = Keeper(kept, plan, position.state) if kept else None, None
-        for folder in {kept, logged} if is_writer() else ():
-            if folder is not None:
-                stack.enter_context(occupied(folder))
-        if keeper:
-            keeper.resume(position)
-        if logged and is_writer():
-            name = keeper.name if keeper else secrets.token_hex(8)
-            logs = Logs(logged, formats, name, position.records)
-            stack.callback(logs.close)
-        bar = stack.enter_context(contextlib.closing(Progress(rounds, progress and is_writer())))
-        Loop(plan, position, keeper, logs, bar).run()
-    for problem in problems(position.records):
-        warnings.warn(problem, RuntimeWarning, stacklevel=2)
-    return Run(position.state, History(position.records), ledger.statement() if ledger else None)
+    with executor or contextlib.nullcontext():
+        plan.state = initialize()
+        if initial_state is not None:
+            plan.state = _given_state(process, initial_state, plan.state, delta is not None)
+        old = _sampling.Sampler(
+            train,
+            clients_per_round,
+            sampling if isinstance(sampling, str) else lambda *_: [],
+            seed,
+            client_dropout,
+        )
+        if delta is not None:
+            _check_choices_are_private(plan)
+            budget = delta, target_epsilon, hypothetical_population
+            plan.tracker = Ledger(process._parts.aggregator, old, rounds, *budget)
+            check_only_aggregator_learns(process._parts, plan.state, source.first_cohort())
+            plan.rounds = plan.tracker.last_round
+        source.check_rounds(plan.rounds)
+        advice = ""
+        if isinstance(process, LearningProcess):
+            warn_of_other_divisors(process._parts.aggregator, old)
+            has_bad_data = False
+            for name, data in evaluated.items():
+                if isinstance(data, FederatedDataset):
+                    has_bad_data |= bool(check_eval_data(train, data))
+            advice = CHECK_DATA if has_bad_data else CHECK_RATES
+        if eval_data is not None:
+            plan.evaluation = Evaluation(eval_data, eval_every, process, source)
+
+        with contextlib.closing(Progress(plan.rounds, progress and is_writer(), advice)) as shown:
+            plan.on_records = shown.show
+            run = drive(plan)
+        first_state = initialize if initial_state is None else lambda: initial_state
+        initial_loss = functools.partial(_initial_loss, plan, run, first_state)
+        for problem in problems(run.history, advice, initial_loss):
+            if problem != shown.warning:
+                warnings.warn(problem, RuntimeWarning, stacklevel=2)
+    if run.privacy and initial_state is not None:
+        return dataclasses.replace(run, privacy=f"{run.privacy}\n{_GIVEN_STATE}")
+    return run
+
+
+def _check_process(process: Any) -> None:
+    if not {"initialize", "next"} <= set(dir(process)):
+        raise TypeError(
+            "`process` must be a LearningProcess or an fc.IterativeProcess, but got a "
+            f"{type(process).__name__}."
+        )
+    if isinstance(process, LearningProcess) or not isinstance(process, fc.IterativeProcess):
+        return
+    signature = process.next.type_signature
+    is_pair = isinstance(signature.result, fc.StructType) and len(signature.result) == 2
+    is_state_alone = process.state_type.is_assignable_from(signature.result)
+    if not takes(process.next, 2) or not is_pair or is_state_alone:
+        raise TypeError(
+            "`simulate` needs a process whose `next(state, cohort)` gives `(state, metrics)`, but "
+            f"this one is {str(signature)[:500]}. If there are no metrics, return `state, ()`."
+        )
 
 
 def _check_interval(name: str, every: int | None, needed: str, given: Any) -> int | None:
@@ -169,9 +223,65 @@ def _check_interval(name: str, every: int | None, needed: str, given: Any) -> in
     return None if every is None else check_integer(name, every, 1)
 
 
-def _check_stops_privately(rule: EarlyStopping | None) -> None:
-    if rule is not None and not rule._is_on_evaluation:
+def _check_folder(name: str, folder: Any) -> Any:
+    return None if folder is None else check_folder(name, folder)
+
+
+def _seeded_initialize(process: Any, seed: int) -> Callable[[], Any]:
+    if not isinstance(process.initialize, fc.Computation) and takes(process.initialize, 1):
+        return lambda: process.initialize(seed)
+    # Seed 0 leaves the process its own keys, so that a default run equals a loop by hand.
+    return lambda: fc.reseed(process.initialize(), seed) if seed else process.initialize()
+
+
+def _given_state(process: Any, given: Any, fresh: Any, is_accounted: bool) -> Any:
+    """A copy of the user's state, in the types and the containers of the process's own."""
+    like = getattr(process, "state_type", None) or fc.at_server(fc.type_of(fresh))
+
+    def simulate(initial_state: fc.Value) -> fc.Value:  # An error shows these names.
+        return initial_state
+
+    state = copy_of(fc.federated_computation(simulate, like)(given))
+    if not is_accounted:
+        return state
+    # The mechanism's state holds its noise scale, and shows whether it has released anything.
+    pair = [state, fresh]
+    if isinstance(process, LearningProcess):
+        pair = [(x["round"], x["aggregator"]) for x in pair]
+    leaves = zip(*map(jax.tree.leaves, pair), strict=True)
+    if not all(is_key(a) or np.array_equal(a, b) for a, b in leaves):
         raise ValueError(
-            f"No epsilon holds if the run stops by `{rule.metric}`, which may have no noise. Stop "
-            "by a metric of `eval_data`, or leave `delta` out."
+            "No epsilon holds from this `initial_state`, which has done rounds or is of another "
+            "aggregator. To go on with a private run, resume its `checkpoint_dir`. To start from "
+            "public weights, give process.set_model_weights(process.initialize(seed), weights)."
         )
+    return state
+
+
+def _check_choices_are_private(plan: Plan) -> None:
+    choices = {"stops": plan.patience and plan.patience.criterion, "keeps the best": plan.keep_best}
+    for verb, criterion in choices.items():
+        if criterion and not criterion.is_on_evaluation:
+            raise ValueError(
+                f"No epsilon holds if the run {verb} by `{criterion.metric}`, which may have no "
+                "noise. Go by a metric of `eval_data`, or leave `delta` out."
+            )
+
+
+def _initial_loss(
+    plan: Plan, run: Run, first_state: Callable[[], Any], column: str, round_number: int
+) -> float:
+    """The initial model's loss on the data behind this entry of the history, or NaN."""
+    process, source = plan.process, plan.source
+    named = plan.evaluation.named if plan.evaluation else {}
+    data = {f"eval/{name}/loss".replace("//", "/"): x for name, x in named.items()}.get(column)
+    if not isinstance(process, LearningProcess):
+        return math.nan
+    # A model's evaluation may not suit its training data, which must not cost the user the run.
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        if column == "train/loss":
+            data = source.data.select(run.cohorts[round_number - 1])
+        if isinstance(data, FederatedDataset):
+            weights = process.get_model_weights(first_state())
+            return float(evaluate(process.model, weights, data, seed=source.seed)["loss"])
+    return math.nan

@@ -113,7 +113,7 @@ def test_nan_is_null_in_json_and_survives_a_resume(tmp_path):
 
 
 def test_a_format_that_cannot_be_written_fails_before_training(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorboardX.record_writer", None)
+    monkeypatch.setitem(sys.modules, "tensorboardX.event_file_writer", None)
 
     with pytest.raises(ImportError, match=r"pip install .*\[tensorboard\]"):
         simulate(1, log_dir=tmp_path, log_formats=["tensorboard"], callbacks=[lambda *_: 1 / 0])
