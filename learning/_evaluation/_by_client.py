@@ -1,6 +1,5 @@
 """Federated evaluation."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from .._round._parts import Broadcaster
 from ..data import FederatedDataset
 from ..models._model import Model, as_weights
 from ._client_metrics import ClientMetrics, gather, on_host
-from ._measuring import checked_seed, sums_at_clients, weights_type
+from ._measuring import TracedModel, checked_seed, evaluation_of, sums_at_clients
 from ._pieces import Pieces
 
 
@@ -39,15 +38,14 @@ def evaluate_clients(
     """
     check_instance("data", data, FederatedDataset)
     seed_array, pieces = checked_seed(model, seed, broadcaster), Pieces(data, batch_size)
-    computation = _evaluation(model, pieces.batch_size, broadcaster)
+    computation = evaluation_of(_by_client, model, pieces, broadcaster)
     parts = pieces.map(lambda cohort: on_host(computation(as_weights(weights), cohort, seed_array)))
     return gather(data.client_ids, pieces.owners, parts, higher_is_better)
 
 
-@functools.lru_cache(maxsize=8)
-def _evaluation(model: Model, batch_size: int, broadcaster: Broadcaster | None) -> fc.Computation:
-    @fc.federated_computation(weights_type(model), None, None)
+def _by_client(model: TracedModel, broadcaster: Broadcaster | None) -> fc.Computation:
+    @fc.federated_computation(model.weights_type, None, None)
     def evaluation_by_client(weights: fc.Value, cohort: fc.Value, seed: fc.Value) -> fc.Value:
-        return sums_at_clients(model, batch_size, broadcaster, weights, cohort, seed)[0]
+        return sums_at_clients(model, broadcaster, weights, cohort, seed)[0]
 
     return evaluation_by_client

@@ -1,7 +1,6 @@
 """Personalization: how much each client gains by fine-tuning the model on its own data."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,14 +11,14 @@ import optax
 from jax import Array
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_instance, check_optimizer
+from fedjax_core._util._checks import check_instance, check_integer, check_optimizer
 from fedjax_core._util._trees import all_finite
 
 from .._round._local_training import Trainer
 from ..data import FederatedDataset, split_examples
 from ..models._model import Model, ModelWeights, as_weights
 from ._client_metrics import ClientMetrics, gather, on_host
-from ._measuring import checked_seed, client_sums, server_key, weights_type
+from ._measuring import TracedModel, checked_seed, server_key
 from ._pieces import batch_size_for
 
 
@@ -69,16 +68,18 @@ def evaluate_personalization(
     """
     seed_array = checked_seed(model, seed)
     check_optimizer("optimizer", optimizer)
-    trainer = Trainer(model, batch_size, epochs, local_steps, shuffle)
     train, test = _split(data, test_fraction, test_data, seed)
-    measure = functools.partial(client_sums, model, batch_size_for(test, None))
+    batch_size = batch_size_for(train, check_integer("batch_size", batch_size, 1))
+    trainer = Trainer(model, batch_size, epochs, local_steps, shuffle)
+    traced = TracedModel(model, fc.type_of(test.cohort([], capacity=1)), batch_size_for(test, None))
+    measure = traced.client_sums
 
     def fine_tune(start: ModelWeights, train: fc.Sequence, test: fc.Sequence, key: Array) -> Any:
         train_key, test_key = jax.random.split(key)
         tuned = trainer.train(optimizer, start, train, train_key).weights(start)
         return measure(start, test, test_key), measure(tuned, test, test_key), all_finite(tuned)
 
-    @fc.federated_computation(weights_type(model), None, None, None)
+    @fc.federated_computation(traced.weights_type, None, None, None)
     def personalization(weights: fc.Value, train: fc.Value, test: fc.Value, seed: fc.Value) -> Any:
         keys = fc.federated_split_key(server_key(seed))
         return fc.federated_map(fine_tune, (fc.federated_broadcast(weights), train, test, keys))

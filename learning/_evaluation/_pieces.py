@@ -62,8 +62,9 @@ class Pieces:
 
 def batch_size_for(data: FederatedDataset, asked: int | None) -> int:
     if asked is None:
-        return min(_MAX_BATCH, 1 << (data.num_examples // data.num_clients).bit_length())
-    return check_integer("batch_size", asked, 1)
+        asked = min(_MAX_BATCH, 1 << (data.num_examples // data.num_clients).bit_length())
+    # Rows beyond the largest client could only be padding. A model may squeeze a lone row away.
+    return min(check_integer("batch_size", asked, 1), max(int(data.sizes.max()), 2))
 
 
 def _cut(

@@ -1,6 +1,5 @@
 """Evaluation, pooled over all the examples of a data set."""
 
-import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ import fedjax_core as fc
 from .._round._metrics import Sums, ratios
 from .._round._parts import Broadcaster
 from ..models._model import Model, ModelWeights, as_weights
-from ._measuring import checked_seed, sums_at_clients, weights_type
+from ._measuring import TracedModel, checked_seed, evaluation_of, sums_at_clients
 from ._pieces import Data, Pieces
 
 Metrics = OrderedDict[str, Any]
@@ -37,7 +36,8 @@ def evaluate(
       weights: `ModelWeights`, or the parameters of a model that has no other state.
       data: A data set, in which every example counts once, whichever client holds it. Or a
         central one, as a mapping of columns.
-      batch_size: By default, one that suits the clients' sizes.
+      batch_size: By default, one that suits the clients' sizes. No batch is padded beyond the
+        largest client.
       seed: For a model or a broadcaster that draws random numbers.
       broadcaster: Sends the weights to the clients, from its initial state. Its measurements
         become the metric `broadcaster`. By default the weights are sent as they are.
@@ -54,33 +54,31 @@ def evaluator(
 ) -> Callable[[ModelWeights], Metrics]:
     """A function from `ModelWeights` to the metrics. It waits only for data on the host."""
     seed_array, pieces = checked_seed(model, seed, broadcaster), Pieces(data, batch_size)
-    # Traced now, so that data that does not suit the model fails before a run and not after it.
-    computation = _cached_evaluation(model, pieces.batch_size, broadcaster).specialize(
-        as_weights(model._shapes), pieces.example(), seed_array
-    )
+    computation = evaluation_of(_pooled, model, pieces, broadcaster)
     return lambda weights: pool(pieces, lambda cohort: computation(weights, cohort, seed_array))
 
 
-def pooled_evaluation(
-    model: Model, batch_size: int, broadcaster: Broadcaster | None = None
-) -> fc.Computation:
-    """From weights, a cohort and a seed to that cohort's metrics and sums."""
+def pooled_evaluation(model: Model, batch_size: int) -> Callable[..., Any]:
+    """From weights, a cohort and a seed to that cohort's metrics and sums, for use in a trace."""
 
-    @fc.federated_computation(weights_type(model), None, None)
-    def evaluation(weights: fc.Value, cohort: fc.Value, seed: fc.Value) -> Any:
-        sums, measured = sums_at_clients(model, batch_size, broadcaster, weights, cohort, seed)
-        total = fc.federated_sum(sums)
-        metrics = fc.federated_map(ratios, total)
-        if broadcaster is None:
-            return metrics, total
-        if not jax.tree.leaves(measured):
-            measured = fc.federated_value(measured, fc.SERVER)
-        return fc.federated_map(_with_broadcaster, (metrics, measured)), total
+    def evaluation(weights: ModelWeights, cohort: fc.ClientValues, seed: Array) -> Any:
+        traced = TracedModel(model, fc.type_of(cohort), batch_size)
+        return _pooled(traced, None)(weights, cohort, seed)
 
     return evaluation
 
 
-_cached_evaluation = functools.lru_cache(maxsize=8)(pooled_evaluation)
+def _pooled(model: TracedModel, broadcaster: Broadcaster | None) -> fc.Computation:
+    @fc.federated_computation(model.weights_type, None, None)
+    def evaluation(weights: fc.Value, cohort: fc.Value, seed: fc.Value) -> Any:
+        sums, measured = sums_at_clients(model, broadcaster, weights, cohort, seed)
+        total = fc.federated_sum(sums)
+        metrics = fc.federated_map(ratios, total)
+        if broadcaster is None:
+            return metrics, total
+        return fc.federated_map(_with_broadcaster, (metrics, measured)), total
+
+    return evaluation
 
 
 def pool(pieces: Pieces, measure: Callable[[fc.ClientValues], tuple[Metrics, Sums]]) -> Metrics:

@@ -1,10 +1,8 @@
 """Built-in models, for data with the columns `x` and `y`, and adapters for users' own."""
 
-from ._convolutional import cnn, resnet
-from ._dense import linear, linear_regression, logistic_regression, mlp
+from ._built_in import char_lstm, cnn, linear, linear_regression, logistic_regression, mlp, resnet
 from ._equinox import from_equinox
 from ._flax import from_linen, from_nnx
-from ._lstm import char_lstm
 
 __all__ = [
     "char_lstm",

@@ -101,7 +101,7 @@ def from_equinox(
             return network(*xs, state, **keywords)
 
         mapped = jax.vmap(one_example, out_axes=(0, None), axis_name=axis_name)
-        outputs, changed = mapped(xs, jax.random.split(key, len(xs[0])))
+        outputs, changed = mapped(xs, jax.random.split(key, xs[0].shape[0]))
         return outputs, named_state(like, changed)
 
     def restore(params: Arrays, others: Arrays) -> Any:

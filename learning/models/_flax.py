@@ -1,11 +1,17 @@
 """Adapters for Flax's two APIs."""
 
+import collections
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+import functools
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -27,6 +33,8 @@ from ._adapter import (
     parameter_names,
 )
 
+_WATCHING = threading.RLock()
+
 
 def from_nnx(
     module: Any,
@@ -40,7 +48,9 @@ def from_nnx(
 
     Args:
       module: A function from `nnx.Rngs` to a new module, whose weights then follow the run's seed.
-        Or a module, whose present weights every run starts from; it is never changed.
+        Those have only the `default` stream, so a module that filters streams by name needs
+        `lambda rngs: Net(nnx.Rngs(params=rngs(), dropout=rngs()))`. Or a module, whose present
+        weights every run starts from; it is never changed.
       inputs: The column or columns that the module is called with. It also gets `rngs` and a flag
         such as `train` or `deterministic`, if it takes them.
       loss: `loss(outputs, batch)` gives one loss an example, or a `ModelOutput` with metrics. By
@@ -162,27 +172,34 @@ def from_linen(
         if given is None:
             # In training, because a layer that only training uses has parameters too.
             configured, keywords = in_mode(True)
-            built = configured.init(key, *example, **keywords)
+            initialize = functools.partial(configured.init, **keywords)
+            try:
+                built = initialize(key, *example)
+            except flax.errors.InvalidRngError:  # A lifted transform has left `params` out.
+                built = _Streams().run(lambda keys: initialize(keys, *example), {"params": key})
         else:
             built = given
         others = {name: dict(part) for name, part in built.items() if name != "params"}
         return built.get("params", {}), others
 
     like_params, like_others = jax.eval_shape(build, any_key())
+    streams = _Streams()
 
     def restore(params: Arrays, others: Arrays) -> dict[str, Any]:
         return {"params": filled(like_params, params), **filled(like_others, others)}
 
     def call(params: Arrays, others: Arrays, xs: list[Array], key: Array, training: bool) -> Any:
         configured, keywords = in_mode(training)
-        # Linen draws a stream that has no key of its own from `params`.
         names = ["params"] * training + as_names(rngs)
         keys = {name: jax.random.fold_in(key, i) for i, name in enumerate(names)}
         mutable = list(like_others) if training else []
+        variables = restore(params, others)
+
+        def apply(keys: Arrays) -> Any:
+            return configured.apply(variables, *xs, rngs=keys, mutable=mutable, **keywords)
+
         try:
-            outputs, changed = configured.apply(
-                restore(params, others), *xs, rngs=keys, mutable=mutable, **keywords
-            )
+            outputs, changed = streams.run(apply, keys) if training else apply(keys)
         except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
             error.add_note(
                 "Evaluation neither draws random numbers nor changes variables. Give the module's "
@@ -197,3 +214,79 @@ def from_linen(
         return by_path(params), by_path(others)
 
     return adapt(Library(init, call, restore), inputs, loss, frozen, compute_dtype)
+
+
+class _Streams:
+    """Gives a key to each random stream that a Linen module asks for.
+
+    Linen would draw a stream without a key from `params`. But `has_rng` is then false, and a lifted
+    transform such as `nn.scan` splits streams by name, so that all its steps would get one key.
+    """
+
+    def __init__(self) -> None:
+        self._names: set[str] = {"dropout"}
+        # Linen folds a layer's path into the key, but not the stream's name. So streams may start
+        # from the key of `params`, unless one layer draws from several of them.
+        self._kept_apart: set[str] = set()
+        self._has_run = False
+
+    def run(self, function: Callable[[Arrays], Any], given: Arrays) -> Any:
+        """`function` of the given keys and of those for all other streams."""
+        if not self._has_run:
+            # Traced apart, so that attempts with too few streams leave nothing in the program.
+            jax.eval_shape(lambda: self._run_until_complete(function, given))
+            self._has_run = True
+        return self._run_until_complete(function, given)
+
+    def _run_until_complete(self, function: Callable[[Arrays], Any], given: Arrays) -> Any:
+        from flax.errors import InvalidRngError
+
+        while True:
+            key = given["params"]
+            keys = dict.fromkeys(sorted(self._names), key)
+            for name in sorted(self._kept_apart):
+                keys[name] = jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+            with _watching_streams() as requests:
+                try:
+                    result = function(keys | given)
+                except InvalidRngError:
+                    if not self._learn(requests, given):
+                        raise
+                    continue
+            if not self._learn(requests, given):
+                return result
+
+    def _learn(self, requests: list[tuple[Any, str, bool]], given: Arrays) -> bool:
+        """Whether these requests call for other keys than they were given."""
+        if new := {name for _, name, _ in requests} - self._names - given.keys():
+            self._names |= new
+            return True
+        by_layer = collections.defaultdict(set)
+        for path, name, has_key in requests:
+            if has_key and (name == "params" or name not in given):
+                by_layer[path].add(name)
+        clashing = {name for names in by_layer.values() if len(names) > 1 for name in names}
+        new = clashing - self._kept_apart - {"params"}
+        self._kept_apart |= new
+        return bool(new)
+
+
+@contextlib.contextmanager
+def _watching_streams() -> Iterator[list[tuple[Any, str, bool]]]:
+    """Lists the requests for a stream, each as the layer's path, the name and whether it has a key.
+
+    Linen cannot list a module's streams, but every request passes through `Scope.has_rng`.
+    """
+    from unittest import mock
+
+    from flax.core import Scope
+
+    def has_rng(scope: Scope, name: str) -> bool:
+        requests.append((scope.path, name, has_key := original(scope, name)))
+        return has_key
+
+    requests: list[tuple[Any, str, bool]] = []
+    with _WATCHING:
+        original = Scope.has_rng
+        with mock.patch.object(Scope, "has_rng", has_rng):
+            yield requests

@@ -1,5 +1,6 @@
 """What a model is to the algorithms."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -9,10 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+import fedjax_core as fc
+from fedjax_core._xla._digest import digest
+from fedjax_core._xla._jaxprs import trace
 from fedjax_core._xla._masking import without_padding
 
-from ._losses import Scores, cross_entropy
+from ._losses import cross_entropy
 from ._pixels import warn_of_raw_bytes
+
+_KEY = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
 
 
 class ModelWeights(NamedTuple):
@@ -60,6 +66,10 @@ class Model:
     loss: Loss
     eval_loss: Loss | None = None
     _predict: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    # How many classes each column of labels has, if that is known without a trace.
+    _classes: Mapping[str, int] | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    # Lets a checkpoint know this model again when another release traces it differently.
+    _settings: dict[str, Any] | None = dataclasses.field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("init", "loss"):
@@ -76,7 +86,8 @@ class Model:
                 "A Model(init, loss) knows only its loss, so it cannot predict. Call your own "
                 "function with the weights."
             )
-        return self._predict(as_weights(weights), *map(jnp.asarray, inputs))
+        weights = jax.tree.map(jnp.asarray, as_weights(weights))
+        return self._predict(weights, *map(jnp.asarray, inputs))
 
     def with_metrics(self, **metrics: Metric) -> Self:
         """This model with more metrics, in training and in evaluation.
@@ -96,17 +107,29 @@ class Model:
             eval_loss=self.eval_loss and _measuring(self.eval_loss, metrics),
         )
 
-    @functools.cached_property
+    def _described(self, **settings: Any) -> Self:
+        """Notes all that decides this model. A changed copy, as from `with_metrics`, has none."""
+        vars(self)["_settings"] = settings
+        return self
+
+    @property
     def _shapes(self) -> Any:
-        key = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
+        """Traced at each read, since a helper of `init` may have been redefined."""
         try:
-            return jax.eval_shape(self.init, key)
+            # A new function each time, or JAX would answer from its own cache.
+            shapes = jax.eval_shape(lambda key: self.init(key), _KEY)
         except TypeError as error:
             error.add_note(
                 "A model's `init(key)` must return arrays alone. For a Flax or Equinox module, "
                 "use models.from_nnx, models.from_linen or models.from_equinox."
             )
             raise
+        vars(self)["_has_state"] = isinstance(shapes, ModelWeights)
+        return shapes
+
+    @functools.cached_property
+    def _has_state(self) -> bool:
+        return isinstance(self._shapes, ModelWeights)
 
     def _initial_weights(self, key: Array) -> ModelWeights:
         return as_weights(self.init(key))
@@ -115,8 +138,9 @@ class Model:
         self, weights: ModelWeights, batch: Any, mask: Array, key: Array, *, training: bool
     ) -> ModelOutput:
         loss = self.loss if training else self.eval_loss or self.loss
-        has_state = isinstance(self._shapes, ModelWeights)
-        output = as_output(loss(weights if has_state else weights.trainable, batch, mask, key))
+        output = as_output(
+            loss(weights if self._has_state else weights.trainable, batch, mask, key)
+        )
         if getattr(output.losses, "shape", None) != mask.shape:
             got = getattr(output.losses, "shape", type(output.losses).__name__)
             raise TypeError(
@@ -124,6 +148,53 @@ class Model:
                 f"{got}. Do not average over the batch; put anything else in a ModelOutput."
             )
         return output
+
+
+class ModelVersions:
+    """The versions of a model's code that one learning process has traced.
+
+    A compiled round keeps the code that it was traced from, even after a helper function of the
+    model is redefined. Evaluation traces the model anew, so the round must then be rebuilt.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._recorded: list[tuple[Any, fc.Type, str | None]] = []
+
+    def record(self, cohort_type: fc.Type, weights: Any = None) -> None:
+        """Call it whenever the round is traced. The shapes of its `weights` save a trace."""
+        weights = self._model._shapes if weights is None else weights
+        self._recorded.append((weights, cohort_type, self._version(weights, cohort_type)))
+
+    def forget_if_changed(self) -> bool:
+        """Whether the model now traces differently. If so, JAX's caches are cleared too."""
+        if all(self._version(*inputs) == version for *inputs, version in self._recorded):
+            return False
+        self._recorded.clear()
+        jax.clear_caches()
+        return True
+
+    def _version(self, weights: Any, cohort_type: fc.Type) -> str | None:
+        def apply(*inputs: Any) -> ModelOutput:
+            return self._model._apply(*inputs, training=True)._replace(predictions=None)
+
+        for rows in (1, 2):  # One row is quickest, as it has no padding to keep out.
+            # A user's algorithm need not call the loss on such a batch, so it may well fail.
+            with contextlib.suppress(Exception):
+                inputs = abstract_inputs(weights, cohort_type, rows)
+                return digest(trace(apply, *inputs).closed).digest
+        return None
+
+
+def abstract_inputs(weights: Any, cohort_type: Any, rows: int) -> tuple[Any, ...]:
+    """The shapes of what `Model._apply` takes, for a batch of this cohort's examples."""
+    example = jax.eval_shape(lambda: fc.constant(0, cohort_type.member.element))
+    return (
+        jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), as_weights(weights)),
+        jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), example),
+        jax.ShapeDtypeStruct((rows,), bool),
+        _KEY,
+    )
 
 
 def as_weights(weights: Any) -> ModelWeights:
@@ -171,30 +242,10 @@ def classifier(init: Callable[[Array], Any], apply: Callable[[Any, Array], Array
         return ModelOutput(*cross_entropy(logits, y), predictions=logits)
 
     def predict(weights: ModelWeights, x: Array) -> Array:
-        return apply(weights if isinstance(model._shapes, ModelWeights) else weights.trainable, x)
+        return apply(weights if model._has_state else weights.trainable, x)
 
     model = Model(init, loss, _predict=predict)
-    return model
-
-
-def supervised(
-    init: Callable[[Array], Any],
-    apply: Callable[[Any, Array, Array | None], Array],
-    objective: Callable[[Array, Array], Scores],
-) -> Model:
-    """A model whose `apply(params, x, key)` treats each row alone. Evaluation gives it no key."""
-
-    def loss(params: Any, batch: Any, mask: Array, key: Array | None) -> ModelOutput:
-        x, y = columns_of(batch, "x", "y")
-        outputs = apply(params, x, key)
-        return ModelOutput(*objective(outputs, y), predictions=outputs)
-
-    return Model(
-        init,
-        loss,
-        lambda params, batch, mask, key: loss(params, batch, mask, None),
-        _predict=lambda weights, x: apply(weights.trainable, x, None),
-    )
+    return model._described(model="classifier", apply=apply)
 
 
 def columns_of(batch: Any, *names: str) -> list[Array]:

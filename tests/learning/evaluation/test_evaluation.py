@@ -173,3 +173,32 @@ def test_diverged_fine_tuning_is_reported():
 def test_a_bad_split_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         learning.evaluate_personalization(MEAN, 0.0, values(a=[1, 2]), optax.sgd(1), **options)
+
+
+@pytest.mark.parametrize("batch_size", [None, 3_000_000])
+@pytest.mark.parametrize("evaluate", [learning.evaluate, learning.evaluate_clients])
+def test_no_batch_is_padded_beyond_the_largest_client(evaluate, batch_size, one_device):
+    model, sizes = recording_batch_sizes()
+
+    evaluate(model, 0.0, values(a=[1] * 4, b=[2] * 4), batch_size=batch_size)
+
+    assert max(sizes) <= 4 + 1  # One more row is traced, to see whether the model mixes rows.
+
+
+def test_personalization_pads_no_batch_beyond_the_largest_client(one_device):
+    (model, sizes), data = recording_batch_sizes(), values(a=[1] * 4)
+
+    learning.evaluate_personalization(
+        model, 0.0, data, optax.sgd(0.1), test_data=data, batch_size=3_000_000
+    )
+
+    assert max(sizes) <= 4 + 1
+
+
+def recording_batch_sizes():
+    def loss(w, batch, mask, key):
+        sizes.extend(size for size in mask.shape if isinstance(size, int))
+        return distance(w, batch, mask, key)
+
+    sizes = []
+    return learning.Model(MEAN.init, loss), sizes

@@ -269,3 +269,14 @@ def test_a_frozen_path_that_matches_nothing_lists_the_paths(library):
 def test_an_adapter_refuses_what_is_not_its_librarys_module(adapter):
     with pytest.raises(TypeError, match="Module"):
         adapter({"w": 1.0})
+
+
+def test_an_adapted_models_predict_is_saved_for_any_batch_size(library, tmp_path):
+    model, x = adapted(library, norm=True, rate=0.5), np.float32([[1], [2], [4]])
+    weights = jax.jit(model.init)(KEY)
+
+    predict = fc.local_computation(lambda x: model.predict(weights, x), "float32[?,1]")
+    fc.save(predict, tmp_path / "predict.fc")
+
+    expected = jax.jit(lambda x: natively(library, model.restore(weights), x))(x)
+    np.testing.assert_allclose(fc.load(tmp_path / "predict.fc")(x), expected, rtol=1e-5)

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 
+import fedjax_core as fc
 from fedjax_core import learning
 from fedjax_core.learning import models
 
@@ -157,3 +158,29 @@ def test_the_lstm_remembers_a_token_and_never_looks_ahead():
 def test_bad_settings_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    ("model", "example"),
+    [
+        (models.logistic_regression(3), np.ones(3, "f")),
+        (models.linear_regression((3, 2), 2), np.ones((3, 2), np.uint8)),
+        (models.mlp(3, 2, hidden=(4,)), np.ones(3, "f")),
+        (models.cnn((6, 6), 2, channels=(2, 2), hidden=2), np.ones((6, 6), np.uint8)),
+        (models.resnet((4, 4, 2), 2, blocks=(1, 1), width=2), np.ones((4, 4, 2), "f")),
+        (models.char_lstm(5, hidden=(2,)), np.ones(3, np.int32)),
+    ],
+    ids=["logistic", "regression", "mlp", "cnn", "resnet", "lstm"],
+)
+def test_predict_is_saved_for_any_batch_size(model, example, tmp_path):
+    random = np.random.default_rng(0)
+    shapes = jax.eval_shape(model.init, KEY)
+    weights = jax.tree.map(lambda x: random.normal(size=x.shape).astype("f"), shapes)
+    x = np.stack([example * i for i in range(4)])
+    any_batch = fc.TensorType(example.dtype, [None, *example.shape])
+
+    fc.save(fc.local_computation(lambda x: model.predict(weights, x), any_batch), tmp_path / "m.fc")
+
+    loaded, expected = fc.load(tmp_path / "m.fc"), jax.jit(model.predict)(weights, x)
+    np.testing.assert_allclose(loaded(x), expected, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(loaded(x[3:]), expected[3:], rtol=1e-4, atol=1e-5)
