@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from .._util._trees import is_key
+from ._jaxprs import needed_for
 
 # These say where and under what name an operation runs, and not what it computes.
 _INCIDENTAL = re.compile(r"name$|sharding|layout|mesh|device|donated|inline|unroll|debug")
@@ -86,13 +87,18 @@ class _Reader:
                 return self._constant(var.val, getattr(var.aval, "dtype", None))
             return names[var]
 
-        for equation in jaxpr.eqns:
+        effects = []
+        for equation in needed_for(jaxpr, jaxpr.outvars, with_effects=True):
+            if equation.primitive.name.startswith("debug"):
+                continue
             settings = {k: x for k, x in equation.params.items() if not _INCIDENTAL.search(k)}
             self.calls_python |= "callback" in equation.primitive.name and bool(equation.outvars)
             operands = [name(var) for var in equation.invars]
             step = _hash(equation.primitive.name, self.describe(settings), operands)
             names.update((var, f"{step}.{i}") for i, var in enumerate(equation.outvars))
-        return _hash([name(var) for var in jaxpr.outvars])
+            if equation.effects:  # A write to a reference reaches its readers by no variable.
+                effects.append(step)
+        return _hash([name(var) for var in jaxpr.outvars], *effects)
 
     def _type(self, aval: Any) -> str:
         return aval.str_short() if self._input_shapes else str(getattr(aval, "dtype", aval))

@@ -73,7 +73,7 @@ def describe_model(model: Model, data: FederatedDataset, training: bool) -> Evid
         return (jax.grad(loss, has_aux=True) if training else loss)(weights.trainable)
 
     evidence = traced(apply, weights, batch, np.ones(2, bool), any_key())
-    if (stated := getattr(model, "_settings", None)) is not None:
+    if (stated := model._settings) is not None:
         texts = {name: _text(value) for name, value in stated.items()}
         if "apply" in stated:
             texts["apply"] = _with_derivative(stated["apply"], shapes, batch["x"])
@@ -104,7 +104,7 @@ def _describe_part(value: Any, process: Any, train: FederatedDataset, capacity: 
     if isinstance(value, Model):
         return describe_model(value, train, training=True)
     if isinstance(value, aggregators.AggregationFactory):
-        return _describe_factory(value, _trainable(process), train.num_clients, capacity)
+        return describe_factory(value, _trainable(process), train.num_clients, capacity)
     if hasattr(value, "init") and hasattr(value, "update"):
         return _describe_optimizer(value, _trainable(process))
     return {"text": _text(value)}
@@ -121,7 +121,7 @@ def _describe_optimizer(optimizer: Any, trainable: Any) -> Evidence:
     return evidence | {"digest": evidence["digest"] + traced(optimizer.init, trainable)["digest"]}
 
 
-def _describe_factory(factory: Any, trainable: Any, population: int, capacity: int) -> Evidence:
+def describe_factory(factory: Any, trainable: Any, population: int, capacity: int) -> Evidence:
     """Its `repr` is believed only if a factory that is built from it computes the same."""
     updates = jax.tree.map(lambda x: jax.ShapeDtypeStruct((capacity, *x.shape), x.dtype), trainable)
 

@@ -1,6 +1,7 @@
 """What makes two calls the same run, for `simulate`, `sweep` and `compare`."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import importlib.metadata
@@ -9,7 +10,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,6 @@ from ..data import FederatedDataset
 from ._changes import Changes, Json, agree, is_version_1, recorded_changes, upgrades
 from ._changes import leaf_differences as leaf_differences
 from ._evidence import describe_array, describe_model, describe_parts, describe_round, traced
-from ._old_identity import first_step, identify, name_of  # noqa: F401
 
 _TRACED_LIBRARIES = "jax", "optax", "flax", "equinox"
 _SKETCH_WIDTH = 1021  # A prime, so that it lines up with no axis of a weight.
@@ -68,7 +68,7 @@ class Identity:
             "settings": settings | getattr(process, "identity_settings", {}),
             "train": describe_data(train),
             "state": describe_leaves(state),
-            "initial": {path: describe_array(leaf) for path, leaf in _by_path(state).items()},
+            "initial": _describe_values(state),
             "aggregator": without_addresses(getattr(process, "aggregator", None)),
             "round": describe_round(process, state, train, capacity),
             "parts": describe_parts(process, train, capacity),
@@ -80,9 +80,22 @@ class Identity:
             },
             "versions": _versions(),
         }
-        self.name = hashlib.sha256(json.dumps(self.record).encode()).hexdigest()[:16]
+        self.name = _hash(self.record)
         # Not in the name, because a factory without a seed puts fresh entropy into this program.
         self.record["initialize"] = None if initialize is None else traced(initialize)
+
+    def varied(self, process: Any, state: Any, train: FederatedDataset, settings: Json) -> Self:
+        """The identity of another run of the same round, for which nothing is traced again.
+
+        It replays `process`. How that differs from this one's is for the caller to compare.
+        """
+        other = copy.copy(self)
+        other._process, other._start = process, _sketch(self._weights(state))
+        other.record = copy.deepcopy(self.record)
+        other.record |= {"settings": settings, "train": describe_data(train), "initialize": None}
+        other.record["initial"] = _describe_values(state)
+        other.name = _hash(other.record)
+        return other
 
     def note_first_round(self, state: Any) -> None:
         """Records the state after round 1, which is the evidence of code that cannot be traced."""
@@ -100,6 +113,7 @@ class Identity:
         history: Sequence[Json] = (),
         *,
         allow_changes: bool = False,
+        warn: bool = True,
     ) -> Changes:
         """Compares this call with the `record` of a saved run, and completes its own record.
 
@@ -109,6 +123,7 @@ class Identity:
           cohort: Gives this call's cohort for a round.
           history: The other run's rounds.
           allow_changes: Whether the run goes on in spite of changes, and so needs its record.
+          warn: Whether to say what was compared, if the programs are not known to be equal.
         """
         now = self.record
         with _reading_record():
@@ -124,11 +139,11 @@ class Identity:
             if not (changes.training or changes.layout or changes.initial):
                 with _reading_record():
                     changes.evaluation.extend(self._function_changes(saved, tolerance))
-                    if not is_proven:
+                    if not is_proven or upgrades(saved, now):
                         changes.training.extend(self._first_step_changes(saved, tolerance))
             if is_version_1(saved) and not changes.all:
                 changes.training.extend(self._loss_changes(state, cohort, history, tolerance))
-        if not (changes.all or is_proven):
+        if warn and not (changes.all or is_proven):
             warnings.warn(_caveat(saved, now), RuntimeWarning, stacklevel=2)
         now["evaluations"] = saved.get("evaluations", {}) | now["evaluations"]
         return Changes._make([printable(text) for text in texts] for texts in changes)
@@ -140,7 +155,7 @@ class Identity:
         # A step that is small beside the weights has lost digits in being added to them.
         rounding = 1e-6 * float(np.linalg.norm(self._start))
         if not _are_close(saved["first_step"], self.record["first_step"], tolerance, rounding):
-            if agree(saved["round"], self.record["round"]):
+            if not upgrades(saved, self.record):
                 yield "a host callback computes something else in the first round"
             else:
                 yield (
@@ -182,6 +197,14 @@ def describe_leaves(tree: Any) -> dict[str, str]:
         path: f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
         for path, leaf in _by_path(tree).items()
     }
+
+
+def _describe_values(tree: Any) -> dict[str, str]:
+    return {path: describe_array(leaf) for path, leaf in _by_path(tree).items()}
+
+
+def _hash(record: Json) -> str:
+    return hashlib.sha256(json.dumps(record).encode()).hexdigest()[:16]
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
