@@ -1,6 +1,6 @@
 """Composable aggregation: factories that nest, and the processes that they create."""
 
-from . import attacks, testing
+from . import attacks, privacy, testing
 from ._bounds import clipping_factory, zeroing_factory
 from ._compression import (
     DeterministicDiscretizationFactory,
@@ -13,7 +13,7 @@ from ._compression import (
     TopKFactory,
     UniformQuantizationFactory,
 )
-from ._factory import AggregationFactory, wrap
+from ._factory import AggregationFactory, private_mechanisms, wrap
 from ._mean import MeanFactory, UnweightedMeanFactory
 from ._robust import (
     BulyanFactory,
@@ -31,6 +31,7 @@ from ._robust import (
     nearest_neighbor_mixing_factory,
 )
 from ._secure import SecureModularSumFactory, SecureSumFactory, secure_quantized_sum
+from ._server_model import ServerModel
 from ._stacks import (
     UnweightedReservoirSamplingFactory,
     add_measurements,
@@ -73,6 +74,7 @@ __all__ = [
     "RandomKFactory",
     "SecureModularSumFactory",
     "SecureSumFactory",
+    "ServerModel",
     "SignFactory",
     "StochasticDiscretizationFactory",
     "SumFactory",
@@ -95,6 +97,8 @@ __all__ = [
     "epsilon",
     "from_spec",
     "nearest_neighbor_mixing_factory",
+    "privacy",
+    "private_mechanisms",
     "register_spec",
     "robust_aggregator",
     "secure_aggregator",

@@ -14,7 +14,7 @@ import fedjax_core as fc
 from fedjax_core._util._checks import check_float32, check_positive
 
 from ._checks import check_floating
-from ._factory import AggregationFactory, Disclosure, Output, Wrapper, call_text, check_is_factory
+from ._factory import AggregationFactory, Output, call_text, check_is_factory, wrap
 from ._norms import clip_by_l2_norm, global_norm
 from ._settings import NORMS, check_estimator
 from ._sum import SUM
@@ -131,8 +131,14 @@ def _bounded(
     def checked(value_type: fc.Type) -> fc.Type:
         return check_floating(value_type, f"{doing}_factory")
 
-    disclosure = Disclosure((f"{done}_count",), (estimator,) if estimator is bound else ())
-    return Wrapper(inner, step, initialize, checked, description, disclosure)
+    return wrap(
+        inner,
+        step,
+        initialize=initialize,
+        inner_type=checked,
+        description=description,
+        per_client=True,
+    )
 
 
 def _as_estimator(name: str, bound: Bound) -> fc.EstimationProcess:

@@ -1,6 +1,8 @@
 """Means, as a sum of values over a sum of weights."""
 
+import contextlib
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +12,13 @@ from jax import Array
 
 import fedjax_core as fc
 from fedjax_core._util._checks import check_flags
+from fedjax_core._util._trees import widen
 
 from ._checks import check_floating, check_total, check_value_type
 from ._factory import (
     AggregationFactory,
-    FedPart,
     Output,
+    bits_with_parts,
     build_process,
     check_is_factory,
     create_process,
@@ -25,7 +28,6 @@ from ._factory import (
     value_path,
 )
 from ._leaves import cast_to
-from ._norms import widen
 from ._sum import SUM
 
 
@@ -35,19 +37,25 @@ class _Mean(AggregationFactory):
     value_sum_factory: AggregationFactory | None
     no_nan_division: bool
 
-    def upload_bits(self, value_type: Any, weight_type: Any = None) -> int:
-        bits = super().upload_bits(value_type, weight_type)
+    @property
+    def inner_factories(self) -> Sequence[AggregationFactory]:
+        return [self.value_sum_factory or SUM]
+
+    def _bits(
+        self, value_type: Any, weight_type: Any, divisors: AggregationFactory | None, summand: Any
+    ) -> int:
+        """Half precision is summed in float32, but is sent as it is declared."""
         declared, values = check_value_type(value_type), self.value_sum_factory or SUM
         wide = result_type(widen, declared)
+        sums = (self.value_sum_factory, wide, None), (divisors, summand, None)
+        given = [(part, *types) for part, *types in sums if part is not None]
+        bits = bits_with_parts(self, declared, weight_type, given)
         if wide == declared:
             return bits
         try:
             return bits - values.upload_bits(wide) + values.upload_bits(declared)
         except TypeError:
             return bits  # The sum needs leaves of one dtype, so the wide ones are what is sent.
-
-    def _value_parts(self) -> list[AggregationFactory]:
-        return [self.value_sum_factory or SUM]
 
     def _check_settings(self, divisor: str) -> None:
         for name in ("value_sum_factory", divisor):
@@ -89,8 +97,8 @@ class MeanFactory(_Mean):
 
     def __post_init__(self) -> None:
         self._check_settings("weight_sum_factory")
-        for part in (part for sum_ in self._parts() for part in value_path(sum_)):
-            if getattr(getattr(part, "_disclosure", None), "keeps_client_state", False):
+        for part in (*value_path(self), *value_path(self.weight_sum_factory or SUM)):
+            if part.keeps_client_state:
                 raise ValueError(
                     "Inside MeanFactory, client momentum or error feedback cannot see the weights, "
                     "so a client of weight 0 would send what it kept and move the mean. Put it "
@@ -106,11 +114,7 @@ class MeanFactory(_Mean):
     ) -> fc.AggregationProcess:
         value_type, weight_type = types = input_types(self, value_type, weight_type)
         values = self._value_sum(value_type, population)
-        weights = create_process(
-            self.weight_sum_factory or SUM,
-            result_type(self._summand, weight_type),
-            population=population,
-        )
+        summand, weights = self._weight_sum(weight_type, population)
 
         def initialize() -> Any:
             return OrderedDict(
@@ -119,9 +123,7 @@ class MeanFactory(_Mean):
 
         def step(state: fc.Value, value: fc.Value, weight: fc.Value) -> Output:
             total = values.next(state.value_sum_process, fc.federated_map(_weigh, (value, weight)))
-            divisor = weights.next(
-                state.weight_sum_process, fc.federated_map(self._summand, weight)
-            )
+            divisor = weights.next(state.weight_sum_process, fc.federated_map(summand, weight))
             return Output(
                 OrderedDict(value_sum_process=total.state, weight_sum_process=divisor.state),
                 self._divide(total.result, divisor.result, value_type),
@@ -130,16 +132,26 @@ class MeanFactory(_Mean):
 
         return build_process(initialize, step, types)
 
-    def _fed_parts(self, value_type: fc.Type, weight_type: Any) -> list[FedPart]:
-        weight_type = jnp.float32 if weight_type is None else weight_type
-        summand = result_type(self._summand, weight_type)
-        return _given_sums((self.value_sum_factory, value_type), (self.weight_sum_factory, summand))
+    def upload_bits(self, value_type: Any, weight_type: Any = None) -> int:
+        weight = fc.to_type(jnp.float32 if weight_type is None else weight_type)
+        summand, _ = self._weight_sum(weight, 1)
+        return self._bits(value_type, weight, self.weight_sum_factory, result_type(summand, weight))
 
-    def _summand(self, weight: Array) -> ArrayTree:
-        # A plain sum of narrow or integer weights could wrap around, so it is taken in floats.
-        weights = self.weight_sum_factory
-        in_floats = weights is None or getattr(weights, "_needs_floats", False)
-        return _as_float(weight) if in_floats else widen(weight)
+    def _weight_sum(
+        self, weight_type: fc.Type, population: int | None
+    ) -> tuple[Callable[[Array], Array], fc.AggregationProcess]:
+        """What a client makes of its weight, and the process that sums that."""
+
+        def summing(summand: Callable[[Array], Array]) -> Any:
+            factory, type_ = self.weight_sum_factory or SUM, result_type(summand, weight_type)
+            return summand, create_process(factory, type_, population=population)
+
+        # A plain sum of narrow or integer weights could wrap around, so it is taken in floats. A
+        # given factory gets the weights as they are, if it takes their type.
+        if self.weight_sum_factory is not None:
+            with contextlib.suppress(TypeError):
+                return summing(widen)
+        return summing(_as_float)
 
 
 @factory_class
@@ -177,12 +189,8 @@ class UnweightedMeanFactory(_Mean):
 
         return build_process(lambda: (values.initialize(), counts.initialize()), step, types)
 
-    def _fed_parts(self, value_type: fc.Type, weight_type: Any) -> list[FedPart]:
-        return _given_sums((self.value_sum_factory, value_type), (self.count_sum_factory, "int32"))
-
-
-def _given_sums(*sums: tuple[AggregationFactory | None, Any]) -> list[FedPart]:
-    return [(part, result_type(widen, type_), None) for part, type_ in sums if part is not None]
+    def upload_bits(self, value_type: Any, weight_type: Any = None) -> int:
+        return self._bits(value_type, weight_type, self.count_sum_factory, fc.to_type(jnp.int32))
 
 
 def _as_float(weight: Array) -> Array:

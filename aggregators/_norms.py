@@ -8,15 +8,7 @@ import jax.numpy as jnp
 from chex import ArrayTree
 from jax import Array
 
-
-def widen(value: ArrayTree) -> ArrayTree:
-    """Half-precision leaves as float32."""
-
-    def wide(x: Array) -> Array:
-        is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
-        return x.astype(jnp.float32) if is_narrow else x
-
-    return jax.tree.map(wide, value)
+from fedjax_core._util._trees import widen
 
 
 def extremes(value: ArrayTree) -> tuple[Array, Array]:
@@ -67,7 +59,7 @@ def global_norm(value: ArrayTree, order: float) -> Array:
         scaled, scale = _scaled_l2_norm(leaves)
         norm = scaled / scale
     elif order == 1:
-        norm = sum((jnp.sum(jnp.abs(x)) for x in leaves), jnp.float32(0))
+        norm = _total([jnp.sum(jnp.abs(x)) for x in leaves])
     else:
         lowest, highest = extremes([jnp.float32(0), *leaves])
         norm = jnp.maximum(jnp.abs(lowest), highest)
@@ -93,12 +85,17 @@ def clip_by_l2_norm(value: ArrayTree, bound: Array) -> tuple[ArrayTree, Array, A
     return jax.tree.map(clip, value), norm, is_over | ~is_finite
 
 
+def _total(terms: list[Array]) -> Array:
+    """One reduction, because XLA would copy a chain of additions into each kernel that reads it."""
+    return jnp.sum(jnp.stack([jnp.float32(0), *terms]))
+
+
 @jax.jit
 def _scaled_l2_norm(leaves: list[Array]) -> tuple[Array, Array]:
     """The norm of `scale * leaves`, and that scale: a power of two that keeps squares in range."""
 
     def squares(scale: Array | float) -> Array:
-        return sum((jnp.sum(jnp.square(x * scale)) for x in leaves), jnp.float32(0))
+        return _total([jnp.sum(jnp.square(x * scale)) for x in leaves])
 
     plain = squares(1.0)
     limits = jnp.finfo(plain.dtype)

@@ -38,3 +38,8 @@ def changed(**settings: tuple[Any, Any]) -> dict[str, Any]:
         for name, (value, default) in settings.items()
         if isinstance(value, jax.core.Tracer) or value != default
     }
+
+
+def frozen(setting: Any) -> Any:
+    """A NumPy array of one number as that number, which nobody can change in place."""
+    return setting[()] if isinstance(setting, np.ndarray) else setting

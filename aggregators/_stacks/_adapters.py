@@ -17,15 +17,13 @@ import fedjax_core as fc
 from .._checks import check_known_sizes, check_total, named_leaves
 from .._factory import (
     AggregationFactory,
-    Disclosure,
-    FedPart,
     Output,
-    Wrapper,
     build_process,
     call_text,
     check_is_factory,
     create_process,
     input_types,
+    wrap,
 )
 
 
@@ -38,7 +36,6 @@ def as_weighted_aggregator(unweighted_aggregator: AggregationFactory) -> Aggrega
 @dataclasses.dataclass(frozen=True, repr=False)
 class _IgnoresWeights(AggregationFactory):
     inner: AggregationFactory
-    _disclosure = Disclosure()
 
     @property
     def is_weighted(self) -> bool:
@@ -57,8 +54,8 @@ class _IgnoresWeights(AggregationFactory):
             process.initialize, lambda state, value, weight: process.next(state, value), types
         )
 
-    def _fed_parts(self, value_type: fc.Type, weight_type: Any) -> list[FedPart]:
-        return [(self.inner, value_type, None)]
+    def upload_bits(self, value_type: Any, weight_type: Any = None) -> int:
+        return self.inner.upload_bits(value_type)
 
     def __repr__(self) -> str:
         return call_text("as_weighted_aggregator", self.inner)
@@ -82,7 +79,9 @@ def concat_factory(inner_agg_factory: AggregationFactory) -> AggregationFactory:
         return Output(state, fc.federated_map(_split, (vector, like)), measured)
 
     description = call_text("concat_factory", inner_agg_factory)
-    return Wrapper(inner_agg_factory, step, None, vector_type, description, Disclosure())
+    return wrap(
+        inner_agg_factory, step, inner_type=vector_type, description=description, per_client=True
+    )
 
 
 def _join(value: ArrayTree) -> Array:
@@ -135,8 +134,7 @@ def add_measurements(
         client_measurement_fn=client_measurement_fn,
         server_measurement_fn=server_measurement_fn,
     )
-    released = () if client_measurement_fn is None else ("client_measurement_fn",)
-    return Wrapper(inner_agg_factory, step, None, None, description, Disclosure(released))
+    return wrap(inner_agg_factory, step, description=description, per_client=True)
 
 
 def _check_parameters(name: str, function: Any, inputs: list[str]) -> None:

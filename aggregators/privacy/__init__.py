@@ -1,8 +1,7 @@
-"""Differential privacy and its accounting."""
+"""Differential privacy: mechanisms, and the accounting of what they release."""
 
-from ._accountant import PrivacyAccountant
+from ._accountant import PrivacyAccountant, calibrate_noise, epsilon
 from ._gaussian import DifferentiallyPrivateFactory
-from ._planning import calibrate_noise, epsilon
 from ._quantile import PrivateQuantileEstimationProcess
 
 __all__ = [

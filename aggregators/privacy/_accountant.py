@@ -1,62 +1,77 @@
-"""The privacy of a stack of factories, under a way of sampling clients."""
+"""From noise to epsilon and back, for a stack of factories or before there is one."""
 
 import copy
 import dataclasses
+import functools
+import math
 from typing import Any, Self
 
-from fedjax_core._util._checks import check_count
+import fedjax_core as fc
+from fedjax_core._util._checks import check_above_zero, check_at_least_zero, check_count
 
-from .._factory import AggregationFactory, check_is_factory
-from ._analysis import Analysis, Method, Sampling
-from ._stack import read_stack
+from .._events import Method, Sampling, SamplingKind, describe_noise, epsilon_of
+from .._factory import AggregationFactory, accounted_releases, check_is_factory
+from ._gaussian import DifferentiallyPrivateFactory, noise_scale
+
+_MOST_MULTIPLIER = 50_000
+_TOLERANCE = 1e-4
 
 
 class PrivacyAccountant:
     """Accounts for all the results of `aggregator`, over rounds of freshly sampled clients.
 
-    It raises a `ValueError` with the reason if no epsilon holds for the stack.
+    It reads the graph of a round, in which every path from the clients to the result or the state
+    must pass through a mechanism. Otherwise it raises a `ValueError` with the reason.
 
     Args:
-      aggregator: A `DifferentiallyPrivateFactory`, alone or inside built-in wrappers.
+      aggregator: A factory, which is traced for a vector of float32. Or a process whose `next` has
+        its types: an aggregation process, or any that gives `(state, metrics)`.
       sampling_rate: The chance that a given client is in a given round.
       sampling: `"poisson"` if each client joins on its own; `"fixed"` for cohorts of one size,
         drawn without replacement.
       population: The number of clients, which `"fixed"` needs.
       method: `"pld"` or `"rdp"`. By default PLD, which is tighter, wherever it applies: that is,
-        but for fixed-size samples and a delta below 1e-12.
+        but for fixed-size samples, a delta below 1e-12 and very long runs.
     """
 
     def __init__(
         self,
-        aggregator: AggregationFactory,
+        aggregator: AggregationFactory | fc.IterativeProcess,
         *,
         sampling_rate: float,
-        sampling: Sampling = "poisson",
+        sampling: SamplingKind = "poisson",
         population: int | None = None,
         method: Method | None = None,
     ) -> None:
-        check_is_factory("aggregator", aggregator)
-        self._mechanism = read_stack(aggregator)
-        multiplier = self._mechanism.noise_multiplier
-        self._analysis = Analysis(multiplier, sampling_rate, sampling, population, method)
+        if not isinstance(getattr(aggregator, "next", None), fc.Computation):
+            check_is_factory("aggregator", aggregator)
+        releases = accounted_releases(aggregator)
+        self._mechanisms, self._unprotected = releases.mechanisms(), releases.unprotected()
+        self._sampling, self._asked_method = Sampling(sampling_rate, sampling, population), method
+        self._method = self._sampling.method(method)
 
     def event(self, rounds: int) -> Any:
         """The `dp_accounting.DpEvent` of so many rounds. It holds under `neighbours`."""
-        return self._analysis.event(rounds)
+        return self._sampling.event_of(self._mechanisms, rounds)
 
     def epsilon(self, rounds: int, delta: float) -> float:
         """An upper bound on epsilon after so many rounds. Without noise it is infinite."""
-        return self._analysis.epsilon(rounds, delta)
+        return epsilon_of(self.event(rounds), delta, self._asked_method)
+
+    @property
+    def method(self) -> Method:
+        """`"rdp"`, which is quick for any number of rounds, or `"pld"` if that is tried first."""
+        return self._method
 
     @property
     def neighbours(self) -> str:
         """How two populations differ: `"add or remove one client"` or `"replace one client"`."""
-        return f"{'replace' if self._analysis.replaces_clients else 'add or remove'} one client"
+        return f"{'replace' if self._sampling.replaces_clients else 'add or remove'} one client"
 
     @property
     def unprotected(self) -> tuple[str, ...]:
-        """The stack's measurements that have no noise, and that epsilon does not cover."""
-        return self._mechanism.unprotected
+        """The names of the measurements that have no noise, and that epsilon does not cover."""
+        return self._unprotected
 
     def hypothetical(self, population: int) -> Self:
         """The accountant of the deployment that `noise_cohort_size` imitates, which did not run.
@@ -65,39 +80,118 @@ class PrivacyAccountant:
         same way from `population` clients.
         """
         check_count(population=population)
-        real, scale = self._analysis, self._mechanism.noise_scale
-        if scale == 1:
+        real, scales = self._sampling, {_noise_scale(x) for x in self._mechanisms} - {1.0}
+        if len(scales) != 1:
             raise ValueError(
                 "A hypothetical epsilon needs a private factory whose `noise_cohort_size` is above "
-                "its `clients_per_round`."
+                "its `clients_per_round`, by one factor if there are several."
             )
         if real.population is None:
             raise ValueError("A hypothetical epsilon needs the accountant's own `population`.")
-        cohort = round(real.sampling_rate * real.population / scale)
+        cohort = round(real.sampling_rate * real.population / scales.pop())
         if cohort > population:
             raise ValueError(
                 f"The noise is as for cohorts of {cohort}, which a hypothetical population of "
                 f"{population} cannot fill."
             )
         deployed = copy.copy(self)
-        deployed._mechanism = self._mechanism._replace(noise_scale=1.0)
-        deployed._analysis = dataclasses.replace(
-            real,
-            noise_multiplier=deployed._mechanism.noise_multiplier,
-            sampling_rate=cohort / population,
-            population=population,
-        )
+        deployed._sampling = Sampling(cohort / population, real.sampling, population)
+        deployed._method = deployed._sampling.method(self._asked_method)
+        deployed._mechanisms = [
+            dataclasses.replace(x, clients_per_round=x.noise_cohort_size)
+            if _noise_scale(x) < 1
+            else x
+            for x in self._mechanisms
+        ]
         return deployed
 
     def __str__(self) -> str:
-        analysis = self._analysis
-        kind = "Poisson" if analysis.sampling == "poisson" else "fixed-size"
-        rate = analysis.sampling_rate
-        sampled = "every client in every round" if rate == 1 else f"{kind} sampling at {rate:.4g}"
+        names = " and ".join(dict.fromkeys(type(x).__name__ for x in self._mechanisms))
+        has_fallback = self._asked_method is None and self.method == "pld"
         return (
-            f"noise multiplier {analysis.noise_multiplier:.4g}; {sampled}; "
-            f"neighbours {self.neighbours}; by {analysis.method}"
+            f"{describe_noise(self.event(1), self._sampling)}, as declared by {names}; "
+            f"{self._sampling}; neighbours {self.neighbours}; "
+            f"by {self.method.upper()}{', or RDP where that has no answer' * has_fallback}"
         )
 
     def __repr__(self) -> str:
         return f"PrivacyAccountant({self})"
+
+
+def _noise_scale(mechanism: AggregationFactory) -> float:
+    if isinstance(mechanism, DifferentiallyPrivateFactory):
+        return float(noise_scale(mechanism))
+    return 1.0
+
+
+def epsilon(
+    *,
+    noise_multiplier: float,
+    sampling_rate: float,
+    rounds: int,
+    delta: float,
+    sampling: SamplingKind = "poisson",
+    population: int | None = None,
+    method: Method | None = None,
+) -> float:
+    """An upper bound on the epsilon of a `DifferentiallyPrivateFactory`, for one client's data.
+
+    Args:
+      noise_multiplier: As the factory takes it.
+      sampling_rate: The chance that a given client is in a given round.
+      rounds: How many rounds are released, at most 10**12.
+      delta: Above 0 and below 1; usually well below one over the population.
+      sampling: `"poisson"`, or `"fixed"` for cohorts of one size, as in `PrivacyAccountant`.
+      population: The number of clients, which `"fixed"` needs.
+      method: `"pld"` or `"rdp"`. By default PLD, but for fixed-size samples, a delta
+        below 1e-12 and very long runs.
+    """
+    check_at_least_zero(noise_multiplier=noise_multiplier)
+    cohorts = Sampling(sampling_rate, sampling, population)
+    cohorts.method(method)
+    return epsilon_of(cohorts.gaussian_event(noise_multiplier, rounds), delta, method)
+
+
+def calibrate_noise(
+    *,
+    epsilon: float,
+    sampling_rate: float,
+    rounds: int,
+    delta: float,
+    sampling: SamplingKind = "poisson",
+    population: int | None = None,
+    method: Method | None = None,
+) -> float:
+    """The least noise multiplier, to about 0.01%, whose epsilon is at most `epsilon`.
+
+    The other arguments are those of `aggregators.epsilon`.
+    """
+    check_above_zero(epsilon=epsilon)
+    check_count(rounds=rounds)
+    cohorts, enough = Sampling(sampling_rate, sampling, population), []
+    cohorts.method(method)
+
+    @functools.cache
+    def excess(log_multiplier: float) -> float:
+        multiplier = math.exp(log_multiplier)
+        spent = epsilon_of(cohorts.gaussian_event(multiplier, rounds), delta, method)
+        if spent <= epsilon:
+            enough.append(multiplier)
+        # On logarithmic axes the curve is nearly straight. It is cut off where it is not finite.
+        return math.log(min(max(spent / epsilon, 1e-9), 1e9))
+
+    is_short = excess(0.0) > 0
+    near, far = 0.0, 0.7 if is_short else -0.7
+    while (excess(far) > 0) == is_short:
+        if math.exp(far) > _MOST_MULTIPLIER:
+            raise ValueError(
+                f"No noise multiplier up to {_MOST_MULTIPLIER:,} reaches epsilon {epsilon} at "
+                f"delta {delta} in {rounds:,} rounds. Raise `epsilon` or `delta`, or run fewer."
+            )
+        near, far = far, 2 * far
+
+    from scipy import optimize  # type: ignore[import-untyped]  # dp-accounting has loaded it.
+
+    # The root may lie on either side of the budget, but one end of its last bracket is within it.
+    optimize.brentq(excess, near, far, xtol=_TOLERANCE)
+    return min(enough)

@@ -1,6 +1,7 @@
 """The Gaussian mechanism over clipped values (McMahan et al., 2018; Andrew et al., 2021)."""
 
 import dataclasses
+import math
 import warnings
 from collections import OrderedDict
 from typing import Any, NamedTuple, Self
@@ -17,8 +18,10 @@ from fedjax_core._util._checks import (
     check_between,
     check_float32,
 )
+from fedjax_core._util._trees import widen
 
 from .._checks import check_floating, check_value_type
+from .._events import Sampling, SamplingKind
 from .._factory import (
     AggregationFactory,
     Output,
@@ -28,11 +31,10 @@ from .._factory import (
     result_type,
 )
 from .._leaves import cast_to
-from .._norms import clip_by_l2_norm, widen
+from .._norms import clip_by_l2_norm
 from .._seeds import check_seed, server_key
-from .._settings import changed
+from .._settings import changed, frozen
 from .._sum import SUM
-from ._noise import normal_like
 from ._quantile import move_estimate, share_from_votes
 
 # It must serve the callers of `dp_aggregator` too, which has no setting for the count.
@@ -40,11 +42,13 @@ _REMEDY = (
     "Use more clients or less noise, or build the aggregator with DifferentiallyPrivateFactory: "
     "gaussian_fixed has no count, and gaussian_adaptive takes a larger `clipped_count_stddev`."
 )
+_NOT_SET: Any = None
 
 
 class _Adaptation(NamedTuple):
     target_quantile: float
     learning_rate: float
+    count_stddev_was_given: bool
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -52,25 +56,44 @@ class DifferentiallyPrivateFactory(AggregationFactory):
     """Clips each value, sums, adds Gaussian noise and divides by a fixed `clients_per_round`.
 
     Build it with `gaussian_fixed` or `gaussian_adaptive`. It is unweighted. A value that holds NaN
-    or Inf becomes zeros.
+    or Inf becomes zeros. In a copy from `dataclasses.replace`, the noise follows the new settings.
 
     Attributes:
       noise_multiplier: Of the whole mechanism: what the accountant is given.
       clients_per_round: The divisor, whatever the real number of clients.
-      value_noise_multiplier: The deviation of the noise on the sum, over the clip.
+      value_noise_multiplier: The deviation of the noise on the sum, over the clip. It follows
+        from the other settings.
       clipped_count_stddev: The deviation of the noise on the count that moves an adaptive clip.
       noise_cohort_size: If it is set, both deviations are scaled by `clients_per_round` over this.
     """
 
     noise_multiplier: float
     clients_per_round: float
-    value_noise_multiplier: float
+    value_noise_multiplier: float = _NOT_SET
     clipped_count_stddev: float | None
     noise_cohort_size: float | None
     _clip: float
     _adaptation: _Adaptation | None
     _seed: int | None
-    _description: str
+    # Tells a multiplier that `dataclasses.replace` carried over from one that was given.
+    _derived_multiplier: float = _NOT_SET
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, frozen(getattr(self, field.name)))
+        _check_shared(
+            self.noise_multiplier, self.clients_per_round, self.noise_cohort_size, self._seed
+        )
+        _check_count_noise(self.noise_multiplier, self.clipped_count_stddev, self._adaptation)
+        given, derived = self.value_noise_multiplier, _value_multiplier(self)
+        is_checked = given is not self._derived_multiplier and not _is_traced(given, derived)
+        if is_checked and given != self._derived_multiplier and not math.isclose(given, derived):
+            raise ValueError(
+                f"`value_noise_multiplier` follows from `noise_multiplier`, and must be {derived}, "
+                f"but got {given}. Change `noise_multiplier` alone."
+            )
+        object.__setattr__(self, "value_noise_multiplier", derived)
+        object.__setattr__(self, "_derived_multiplier", derived)
 
     @classmethod
     def gaussian_fixed(
@@ -92,24 +115,16 @@ class DifferentiallyPrivateFactory(AggregationFactory):
             have. It predicts a deployment's accuracy; the run itself is far less private.
           seed: Fixes the noise. By default it comes from fresh entropy.
         """
-        _check_shared(noise_multiplier, clients_per_round, noise_cohort_size, seed)
         check_above_zero(clip=clip)
         check_float32(clip=clip)
         return cls(
             noise_multiplier=noise_multiplier,
             clients_per_round=clients_per_round,
-            value_noise_multiplier=noise_multiplier,
             clipped_count_stddev=None,
             noise_cohort_size=noise_cohort_size,
             _clip=clip,
             _adaptation=None,
             _seed=seed,
-            _description=call_text(
-                f"{cls.__name__}.gaussian_fixed",
-                *(noise_multiplier, clients_per_round, clip),
-                noise_cohort_size=noise_cohort_size,
-                seed=seed,
-            ),
         )
 
     @classmethod
@@ -145,41 +160,35 @@ class DifferentiallyPrivateFactory(AggregationFactory):
         check_between(0, 1, "[]", target_unclipped_quantile=target_unclipped_quantile)
         check_at_least_zero(learning_rate=learning_rate)
         cohort = clients_per_round if noise_cohort_size is None else noise_cohort_size
-        value_multiplier, count_stddev = _split_noise(
-            noise_multiplier, cohort, clipped_count_stddev
-        )
+        count_stddev = clipped_count_stddev
+        if count_stddev is None:
+            count_stddev = cohort / 20 * (noise_multiplier > 0)
         return cls(
             noise_multiplier=noise_multiplier,
             clients_per_round=clients_per_round,
-            value_noise_multiplier=value_multiplier,
             clipped_count_stddev=count_stddev,
             noise_cohort_size=noise_cohort_size,
             _clip=initial_l2_norm_clip,
-            _adaptation=_Adaptation(target_unclipped_quantile, learning_rate),
-            _seed=seed,
-            _description=call_text(
-                f"{cls.__name__}.gaussian_adaptive",
-                *(noise_multiplier, clients_per_round),
-                **changed(
-                    initial_l2_norm_clip=(initial_l2_norm_clip, 0.1),
-                    target_unclipped_quantile=(target_unclipped_quantile, 0.5),
-                    learning_rate=(learning_rate, 0.2),
-                ),
-                clipped_count_stddev=clipped_count_stddev,
-                noise_cohort_size=noise_cohort_size,
-                seed=seed,
+            _adaptation=_Adaptation(
+                target_unclipped_quantile, learning_rate, clipped_count_stddev is not None
             ),
+            _seed=seed,
         )
 
     @property
     def is_private(self) -> bool:
         return True
 
-    @property
-    def _noise_scale(self) -> float:
-        """The part of the stated noise that is really added."""
-        cohort = self.noise_cohort_size
-        return 1.0 if cohort is None else self.clients_per_round / cohort
+    def privacy_event(
+        self,
+        rounds: int,
+        *,
+        sampling_rate: float,
+        sampling: SamplingKind = "poisson",
+        population: int | None = None,
+    ) -> Any:
+        multiplier = float(self.noise_multiplier) * float(noise_scale(self))
+        return Sampling(sampling_rate, sampling, population).gaussian_event(multiplier, rounds)
 
     def upload_bits(self, value_type: Any, weight_type: Any = None) -> int:
         bits, declared = super().upload_bits(value_type, weight_type), check_value_type(value_type)
@@ -196,43 +205,86 @@ class DifferentiallyPrivateFactory(AggregationFactory):
         types = input_types(self, value_type, None)
         check_floating(types[0], type(self).__name__)
 
-        def initialize() -> Any:
-            clip = fc.federated_value(jnp.float32(self._clip), fc.SERVER)
-            return OrderedDict(clip=clip, key=server_key(self._seed, "gaussian"))
+        # The graph may be traced again later, so it reads no attribute.
+        first_clip, seed, adaptation = self._clip, self._seed, self._adaptation
+        divisor, scale = self.clients_per_round, noise_scale(self)
+        multiplier, count_stddev = _value_multiplier(self), self.clipped_count_stddev
 
-        def release(state: Any, totals: tuple[ArrayTree, Array]) -> Output:
-            (total, votes), clip = totals, state["clip"]
-            key, noise_key = jax.random.split(state["key"])
-            noise, count_noise = normal_like(totals, noise_key)
-            stddev = self.value_noise_multiplier * self._noise_scale * clip
-            means = jax.tree.map(
-                lambda x, n: (x + stddev * n) / self.clients_per_round, total, noise
-            )
-            clip, metrics = self._adapt(clip, votes, count_noise)
-            measured = OrderedDict(dp_query_metrics=metrics, dp=())
-            return Output(OrderedDict(clip=clip, key=key), cast_to(types[0], means), measured)
+        def initialize() -> Any:
+            clip = fc.federated_value(jnp.float32(first_clip), fc.SERVER)
+            return OrderedDict(clip=clip, key=server_key(seed, "gaussian"))
 
         def clip_and_vote(value: ArrayTree, clip: Array) -> tuple[ArrayTree, Any]:
             # Widened first: rounding back to half precision could pass the clip.
             value, _, is_over = clip_by_l2_norm(widen(value), clip)
-            return value, () if self._adaptation is None else 0.5 - jnp.float32(is_over)
+            return value, () if adaptation is None else 0.5 - jnp.float32(is_over)
+
+        def release(state: Any, totals: tuple[ArrayTree, Array]) -> tuple[Any, ArrayTree]:
+            (total, votes), clip = totals, state["clip"]
+            key, noise_key = jax.random.split(state["key"])
+            noise, count_noise = _normal_like(totals, noise_key)
+            stddev = multiplier * scale * clip
+            means = jax.tree.map(lambda x, n: (x + stddev * n) / divisor, total, noise)
+            if adaptation is not None and count_stddev is not None:
+                share = share_from_votes(votes + count_stddev * scale * count_noise, divisor)
+                clip = move_estimate(
+                    clip, share, adaptation.target_quantile, adaptation.learning_rate
+                )
+            return OrderedDict(clip=clip, key=key), cast_to(types[0], means)
 
         def step(state: fc.Value, value: fc.Value) -> Output:
             records = fc.federated_map(clip_and_vote, (value, fc.federated_broadcast(state.clip)))
-            return Output(*fc.federated_map(release, (state, fc.federated_sum(records))))
+            state, mean = fc.federated_map(release, (state, fc.federated_sum(records)))
+            metrics = () if adaptation is None else OrderedDict(clip=state.clip)
+            return Output(state, mean, OrderedDict(dp_query_metrics=metrics, dp=()))
 
         return build_process(initialize, step, types)
 
-    def _adapt(self, clip: Array, votes: Array, noise: Array) -> tuple[Array, Any]:
-        if self._adaptation is None or self.clipped_count_stddev is None:
-            return clip, ()
-        stddev = self.clipped_count_stddev * self._noise_scale
-        share = share_from_votes(votes + stddev * noise, self.clients_per_round)
-        clip = move_estimate(clip, share, *self._adaptation)
-        return clip, OrderedDict(clip=clip)
-
     def __repr__(self) -> str:
-        return self._description
+        name, shared = type(self).__name__, (self.noise_multiplier, self.clients_per_round)
+        options = {"noise_cohort_size": self.noise_cohort_size, "seed": self._seed}
+        if self._adaptation is None:
+            return call_text(f"{name}.gaussian_fixed", *shared, self._clip, **options)
+        quantile, rate, is_given = self._adaptation
+        cohort = (
+            self.clients_per_round if self.noise_cohort_size is None else self.noise_cohort_size
+        )
+        default_stddev = None if is_given else cohort / 20 * (self.noise_multiplier > 0)
+        settings = changed(
+            initial_l2_norm_clip=(self._clip, 0.1),
+            target_unclipped_quantile=(quantile, 0.5),
+            learning_rate=(rate, 0.2),
+            clipped_count_stddev=(self.clipped_count_stddev, default_stddev),
+        )
+        return call_text(f"{name}.gaussian_adaptive", *shared, **settings, **options)
+
+
+def noise_scale(factory: DifferentiallyPrivateFactory) -> float:
+    """The part of the stated noise that is really added."""
+    cohort = factory.noise_cohort_size
+    return 1.0 if cohort is None else factory.clients_per_round / cohort
+
+
+def _value_multiplier(factory: DifferentiallyPrivateFactory) -> float:
+    """What the count leaves for the sum (Andrew et al., 2021, Theorem 1)."""
+    multiplier, count_stddev = factory.noise_multiplier, factory.clipped_count_stddev
+    if count_stddev is None:
+        return multiplier
+    # The count's deviation may be 0 only if the multiplier is, and then their ratio is 0.
+    ratio = multiplier / (2 * count_stddev + (multiplier == 0))
+    return multiplier / (1 - ratio**2) ** 0.5
+
+
+def _normal_like(value: ArrayTree, key: Array) -> ArrayTree:
+    """An independent standard normal for every entry."""
+    leaves, tree = jax.tree.flatten(value)
+    if not leaves:
+        return value
+    # One draw for all the leaves, because each draw takes most of a second to compile.
+    sizes = [x.size for x in leaves]
+    pieces = jax.lax.split(jax.random.normal(key, (sum(sizes),), jnp.result_type(*leaves)), sizes)
+    shaped = [n.reshape(x.shape).astype(x.dtype) for n, x in zip(pieces, leaves, strict=True)]
+    return jax.tree.unflatten(tree, shaped)
 
 
 def _check_shared(multiplier: float, clients: float, cohort: float | None, seed: Any) -> None:
@@ -248,10 +300,11 @@ def _check_shared(multiplier: float, clients: float, cohort: float | None, seed:
             )
 
 
-def _split_noise(multiplier: Any, cohort: Any, count_stddev: Any) -> tuple[Any, Any]:
-    """The sum's multiplier and the count's deviation (Andrew et al., 2021, Theorem 1)."""
-    if count_stddev is None:
-        count_stddev = cohort / 20 * (multiplier > 0)
+def _check_count_noise(multiplier: Any, count_stddev: Any, adaptation: _Adaptation | None) -> None:
+    if adaptation is None:
+        if count_stddev is not None:
+            raise ValueError("A fixed clip has no `clipped_count_stddev`. Use gaussian_adaptive.")
+        return
     check_at_least_zero(clipped_count_stddev=count_stddev)
     if not _is_traced(multiplier, count_stddev) and multiplier > 0:
         if multiplier >= 2 * count_stddev:
@@ -264,11 +317,8 @@ def _split_noise(multiplier: Any, cohort: Any, count_stddev: Any) -> tuple[Any, 
             warnings.warn(
                 f"With `clipped_count_stddev` {count_stddev}, the count spends so much of the "
                 f"privacy budget that the noise on the values at least doubles. {_REMEDY}",
-                stacklevel=3,
+                stacklevel=5,
             )
-    # The count's deviation may be 0 only if the multiplier is, and then their ratio is 0.
-    ratio = multiplier / (2 * count_stddev + (multiplier == 0))
-    return multiplier / (1 - ratio**2) ** 0.5, count_stddev
 
 
 def _is_traced(*settings: Any) -> bool:

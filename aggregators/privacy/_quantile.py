@@ -1,7 +1,7 @@
 """Tracks a quantile of one number a client, by the geometric rule of Andrew et al. (2021)."""
 
+import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -17,16 +17,20 @@ from fedjax_core._util._checks import (
     check_float32,
 )
 
-from .._factory import at_server, call_text
+from .._events import Sampling
+from .._factory import AggregationFactory, Output, at_server, build_process, call_text
+from .._releases import Unaccounted
 from .._seeds import check_seed, server_key
-from .._settings import changed
+from .._settings import changed, frozen
 
 # An estimate that reached 0 or Inf could never come back.
 _LEAST_ESTIMATE, _MOST_ESTIMATE = 1e-30, 1e30
 
-# From its own state, the clients at or below the estimate and all clients, to the new state and
-# the share below.
-_Share = Callable[[Any, Array, Array], tuple[Any, Array]]
+_EXACT = Unaccounted(
+    "a bound adapts to the clients without noise, so one client can change what all the others "
+    "send. Use a fixed bound or PrivateQuantileEstimationProcess.gaussian; in dp_aggregator, "
+    "zeroing=False."
+)
 
 
 class PrivateQuantileEstimationProcess(fc.EstimationProcess):
@@ -38,8 +42,6 @@ class PrivateQuantileEstimationProcess(fc.EstimationProcess):
     """
 
     _description = "PrivateQuantileEstimationProcess(...)"
-    _count_stddev = 0.0
-    _seed: int | None = None
 
     @classmethod
     def no_noise(
@@ -61,13 +63,9 @@ class PrivateQuantileEstimationProcess(fc.EstimationProcess):
           increment: Is added to the report.
           secure_estimation: Whether clients are counted by a secure sum.
         """
-
-        def exact_share(state: Any, below: Array, clients: Array) -> tuple[Any, Array]:
-            return state, below / clients
-
         rule = initial_estimate, target_quantile, learning_rate
         options = multiplier, increment, secure_estimation
-        process = cls(*_computations(*rule, *options, lambda: at_server(()), exact_share))
+        process = cls(*_computations(*rule, multiplier, increment, _ExactShare(secure_estimation)))
         process._description = call_text(f"{cls.__name__}.no_noise", *rule, **_given(*options))
         return process
 
@@ -97,14 +95,12 @@ class PrivateQuantileEstimationProcess(fc.EstimationProcess):
         check_above_zero(clients_per_round=clients_per_round)
         check_seed(seed)
 
-        def share(key: Array, below: Array, clients: Array) -> tuple[Array, Array]:
-            key, noise_key = jax.random.split(key)
-            noise = below_estimate_stddev * jax.random.normal(noise_key, dtype=jnp.float32)
-            return key, share_from_votes(below - clients / 2 + noise, clients_per_round)
-
+        share = NoisyQuantile(
+            secure_estimation, frozen(below_estimate_stddev), clients_per_round, seed
+        )
         rule = initial_estimate, target_quantile, learning_rate
         options = multiplier, increment, secure_estimation
-        process = cls(*_computations(*rule, *options, lambda: server_key(seed, "quantile"), share))
+        process = cls(*_computations(*rule, multiplier, increment, share))
         process._description = call_text(
             f"{cls.__name__}.gaussian",
             *rule,
@@ -113,11 +109,67 @@ class PrivateQuantileEstimationProcess(fc.EstimationProcess):
             clients_per_round=clients_per_round,
             seed=seed,
         )
-        process._count_stddev, process._seed = below_estimate_stddev, seed
         return process
 
     def __repr__(self) -> str:
         return self._description
+
+
+@dataclasses.dataclass(frozen=True)
+class _ExactShare(AggregationFactory):
+    """The share of clients that send 1, where the others send 0."""
+
+    secure: bool
+
+    def create(self, value_type: Any, weight_type: Any = None, *, population: Any = None) -> Any:
+        def step(state: fc.Value, is_below: fc.Value) -> Output:
+            share = fc.federated_map(jnp.divide, _counts(is_below, self.secure))
+            return Output(state, fc.federated_label(share, _EXACT), ())
+
+        return build_process(tuple, step, [value_type])
+
+
+@dataclasses.dataclass(frozen=True)
+class NoisyQuantile(AggregationFactory):
+    """That share with Gaussian noise. It is a mechanism, so the accountant charges for it."""
+
+    secure: bool
+    stddev: float
+    expected_clients: float
+    seed: int | None
+
+    @property
+    def is_private(self) -> bool:
+        return True
+
+    def privacy_event(self, rounds: int, **sampling: Any) -> Any:
+        return Sampling(**sampling).gaussian_event(2 * self.stddev, rounds)
+
+    def create(self, value_type: Any, weight_type: Any = None, *, population: Any = None) -> Any:
+        def noisy_share(key: Array, below: Array, clients: Array) -> tuple[Array, Array]:
+            key, noise_key = jax.random.split(key)
+            noise = self.stddev * jax.random.normal(noise_key, dtype=jnp.float32)
+            return key, share_from_votes(below - clients / 2 + noise, self.expected_clients)
+
+        def step(key: fc.Value, is_below: fc.Value) -> Output:
+            key, share = fc.federated_map(noisy_share, (key, *_counts(is_below, self.secure)))
+            return Output(key, share, ())
+
+        return build_process(lambda: server_key(self.seed, "quantile"), step, [value_type])
+
+
+def _counts(is_below: fc.Value, secure: bool) -> tuple[fc.Value, ...]:
+    """The clients that send 1, and all clients, as floats at the server."""
+
+    def vote(is_below: Array) -> tuple[Array, Array]:
+        return jnp.int32(is_below > 0), jnp.int32(1)
+
+    def as_floats(counts: tuple[Array, Array]) -> tuple[Array, ...]:
+        return tuple(map(jnp.float32, counts))
+
+    votes = fc.federated_map(vote, is_below)
+    counts = fc.federated_secure_sum(votes, 1) if secure else fc.federated_sum(votes)
+    return tuple(fc.federated_map(as_floats, (counts,)))
 
 
 def share_from_votes(votes: Array, expected_clients: float) -> Array:
@@ -136,9 +188,7 @@ def _computations(
     learning_rate: float,
     multiplier: float,
     increment: float,
-    secure_estimation: bool,
-    initial_share_state: Callable[[], fc.Value],
-    share_below: _Share,
+    share_factory: _ExactShare | NoisyQuantile,
 ) -> tuple[fc.Computation, fc.Computation, fc.Computation]:
     check_above_zero(
         initial_estimate=initial_estimate, learning_rate=learning_rate, multiplier=multiplier
@@ -146,35 +196,36 @@ def _computations(
     check_between(0, 1, "[]", target_quantile=target_quantile)
     check_at_least_zero(increment=increment)
     check_float32(initial_estimate=initial_estimate, multiplier=multiplier, increment=increment)
-    check_flags(secure_estimation=secure_estimation)
+    check_flags(secure_estimation=share_factory.secure)
+    share_below = share_factory.create(fc.to_type(jnp.float32))
+
+    def state_of(*fields: fc.Value) -> fc.Value:
+        names = "current_estimate", "target_quantile", "learning_rate", "below_estimate_state"
+        # TFF keeps the state of its sum in the second field.
+        return fc.federated_zip((OrderedDict(zip(names, fields, strict=True)), at_server(())))
 
     @fc.federated_computation
     def initialize() -> fc.Value:
-        rule = OrderedDict(
-            current_estimate=at_server(jnp.float32(initial_estimate)),
-            target_quantile=at_server(jnp.float32(target_quantile)),
-            learning_rate=at_server(jnp.float32(learning_rate)),
-            below_estimate_state=initial_share_state(),
+        rule = (
+            at_server(jnp.float32(x)) for x in (initial_estimate, target_quantile, learning_rate)
         )
-        # TFF keeps the state of its sum in the second field.
-        return fc.federated_zip((rule, at_server(())))
+        return state_of(*rule, share_below.initialize())
 
-    def vote(value: Array, estimate: Array) -> tuple[Array, Array]:
-        return jnp.int32(value <= estimate), jnp.int32(1)
+    def is_below(value: Array, estimate: Array) -> Array:
+        return jnp.float32(value <= estimate)
 
-    def update(state: Any, counts: tuple[Array, Array]) -> Any:
-        estimate, target, rate, share_state = state[0].values()
-        share_state, share = share_below(share_state, *map(jnp.float32, counts))
-        moved = jnp.where(jnp.isnan(share), estimate, move_estimate(estimate, share, target, rate))
-        return OrderedDict(state[0], current_estimate=moved, below_estimate_state=share_state), ()
+    def update(estimate: Array, target: Array, rate: Array, share: Array) -> Array:
+        return jnp.where(jnp.isnan(share), estimate, move_estimate(estimate, share, target, rate))
 
     state_type = initialize.type_signature.result
 
     @fc.federated_computation(state_type, fc.at_clients(jnp.float32))
     def next_fn(state: fc.Value, value: fc.Value) -> fc.Value:
-        votes = fc.federated_map(vote, (value, fc.federated_broadcast(state[0].current_estimate)))
-        counts = fc.federated_secure_sum(votes, 1) if secure_estimation else fc.federated_sum(votes)
-        return fc.federated_map(update, (state, counts))
+        estimate, target, rate, share_state = state[0]
+        below = fc.federated_map(is_below, (value, fc.federated_broadcast(estimate)))
+        share_state, share, _ = share_below.next(share_state, below)
+        moved = fc.federated_map(update, (estimate, target, rate, share))
+        return state_of(moved, target, rate, share_state)
 
     def affine(estimate: Array) -> Array:
         return jnp.float32(multiplier) * estimate + jnp.float32(increment)

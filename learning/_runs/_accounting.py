@@ -5,48 +5,57 @@ import decimal
 import functools
 import math
 import warnings
-from collections.abc import Iterator
-from typing import Literal
+from types import SimpleNamespace
+from typing import Any
 
-from fedjax_core.aggregators import (
-    AggregationFactory,
-    DifferentiallyPrivateFactory,
-    PrivacyAccountant,
-)
+import fedjax_core as fc
+from fedjax_core._util._text import printable
+from fedjax_core.aggregators import PrivacyAccountant, private_mechanisms
 
-from ._records import Record
-from ._sampling import Sampler
+from ._samplers import CohortSource
 
 _COLUMNS = "epsilon", "hypothetical_epsilon"
 _EXACT_ROUNDS = 128
 # Later, a PLD is composed for round numbers with this many significant bits: 144, ... 256, 288.
 _ROUND_BITS = 4
+# Past this, epsilon comes from RDP at once, and a search for the last round is not worth starting.
+_MANY_ROUNDS = 10**6
 
 
-class Ledger:
-    """Gives the epsilon of each round, and the last round that the budget allows."""
+class EpsilonTracker:
+    """Gives the epsilon of each round, and the last round that the budget allows.
+
+    It reads the graph of `process.next`, and raises a `ValueError` if no epsilon holds for it.
+    `state` is the first state, or its shapes.
+    """
 
     def __init__(
         self,
-        aggregator: AggregationFactory,
-        sampler: Sampler,
+        process: Any,
+        state: Any,
+        source: CohortSource,
         rounds: int,
         delta: float,
-        target_epsilon: float | None,
-        hypothetical_population: int | None,
+        target_epsilon: float | None = None,
+        hypothetical_population: int | None = None,
     ) -> None:
-        # Clients drop out whatever their data, and then count as zeros, so the analysis of those
-        # who were invited holds. It takes no credit for their absence.
-        kind, self._dropout = _analysed_kind(sampler), sampler.dropout
-        real = PrivacyAccountant(
-            aggregator, sampling_rate=sampler.rate, sampling=kind, population=sampler.population
-        )
-        self._was_stopped = False
+        real = source.accountant(_typed(process, state, source.first_cohort()))
+        self._start(real, source, rounds, delta, target_epsilon, hypothetical_population)
+
+    def _start(
+        self,
+        real: Any,
+        source: Any,
+        rounds: int,
+        delta: float,
+        target_epsilon: Any,
+        hypothetical_population: Any,
+    ) -> None:
         self._accountants = {"epsilon": real}
         if hypothetical_population is not None:
             self._accountants["hypothetical_epsilon"] = real.hypothetical(hypothetical_population)
-        self._delta, self._target, self._asked_rounds = delta, target_epsilon, rounds
-        self._is_by_rdp = sampler.kind == "fixed" and sampler.rate < 1
+        self._source, self._delta, self._target = source, delta, target_epsilon
+        self._asked_rounds, self._was_stopped = rounds, False
         self._epsilon = functools.cache(lambda name, n: self._accountants[name].epsilon(n, delta))
         self._epsilon("epsilon", 1)  # A bad `delta` or a missing extra fails before any training.
         population = hypothetical_population and int(hypothetical_population)
@@ -64,6 +73,8 @@ class Ledger:
                 f"One round already spends an epsilon of {round_up(spent(1))}, which is above "
                 f"`target_epsilon` {target}. Find the noise with aggregators.calibrate_noise."
             )
+        if rounds > _MANY_ROUNDS and spent(rounds) <= target:
+            return rounds
         # Doubling first, because `rounds` may be huge, and long compositions are slow.
         allowed = 1
         while spent(tried := min(2 * allowed, rounds)) <= target and allowed < rounds:
@@ -75,7 +86,7 @@ class Ledger:
 
         Epsilon grows with the rounds, so elsewhere that of a slightly later round is a bound.
         """
-        is_cheap = self._is_by_rdp or round_number <= _EXACT_ROUNDS
+        is_cheap = self._accountants["epsilon"].method == "rdp" or round_number <= _EXACT_ROUNDS
         spacing = 1 if is_cheap else 1 << (round_number.bit_length() - _ROUND_BITS)
         later = min(self.last_round, *(-(-round_number // n) * n for n in (spacing, exact_every)))
         return {name: self._epsilon(name, later) for name in self._accountants}
@@ -84,17 +95,24 @@ class Ledger:
         """Notes that the run's own results ended it."""
         self._was_stopped, self.last_round = True, round_number
 
+    def caveats(self) -> list[str]:
+        """What any epsilon of this run leaves out or assumes, whatever its rounds."""
+        lines = caveats(self._accountants["epsilon"])
+        # Clients drop out whatever their data, and then count as zeros, so the analysis of those
+        # who were invited holds.
+        if self._source.dropout:
+            lines.append("It counts every invited client, and takes no credit for dropout.")
+        if fitted := self._source.data.fitted:
+            lines.append(
+                "These were taken from the data without noise, so this epsilon holds only if they "
+                f"are public: {'; '.join(fitted)}."
+            )
+        return lines
+
     def statement(self) -> str:
         """The guarantee after the last round, what it assumes, and what it leaves out."""
         spent, real = self.spent(self.last_round), self._accountants["epsilon"]
-        exposed = ["training metrics", "evaluation on training clients", *real.unprotected]
-        lines = [
-            f"epsilon {round_up(spent['epsilon'])} at delta {self._delta:g} after round "
-            f"{self.last_round} ({real}).",
-            f"It covers the model, while the seed is secret. Not protected: {', '.join(exposed)}.",
-        ]
-        if self._dropout:
-            lines.append("It counts every invited client, and takes no credit for dropout.")
+        lines = [_guarantee(real, spent["epsilon"], self.last_round, self._delta), *self.caveats()]
         if self._was_stopped:
             lines.append(
                 "The run was stopped for its results. This epsilon is for a number of rounds that "
@@ -115,29 +133,49 @@ class Ledger:
         return "\n".join(lines)
 
 
-def _analysed_kind(sampler: Sampler) -> Literal["fixed", "poisson"]:
-    reasons = {
-        "size_weighted": "a client's chance of being drawn depends on its data",
-        "given": "nothing is known of how the given cohorts were chosen",
-    }
-    if sampler.kind in reasons:
-        raise ValueError(
-            f"No epsilon holds for this sampling: {reasons[sampler.kind]}. "
-            "Use sampling='poisson' or 'uniform', or leave `delta` out."
-        )
-    return "poisson" if sampler.kind == "poisson" else "fixed"
+def statement(accountant: PrivacyAccountant, rounds: int, delta: float) -> str:
+    """The guarantee and its caveats, for an aggregator that runs without a data set."""
+    guarantee = _guarantee(accountant, accountant.epsilon(rounds, delta), rounds, delta)
+    return "\n".join([guarantee, *caveats(accountant)])
+
+
+def caveats(accountant: PrivacyAccountant) -> list[str]:
+    """What every epsilon of this accountant leaves out."""
+    exact = f" ({printable(', '.join(accountant.unprotected))})" if accountant.unprotected else ""
+    return [
+        "It covers the model, while the seed is secret. Not protected: training metrics and other "
+        f"exact measurements{exact}, and evaluation on training clients."
+    ]
+
+
+def _guarantee(accountant: PrivacyAccountant, epsilon: float, rounds: int, delta: float) -> str:
+    return f"epsilon {round_up(epsilon)} at delta {delta:g} after round {rounds} ({accountant})."
+
+
+def _typed(process: Any, state: Any, cohort: fc.ClientValues) -> Any:
+    """The process as it runs on such cohorts. The run uses the same trace of its round."""
+    return SimpleNamespace(initialize=lambda: state, next=process.next.specialize(state, cohort))
+
+
+def is_private(process: Any, state: Any, cohort: fc.ClientValues) -> bool:
+    """Whether a round's graph shows a mechanism behind the new state. That is no guarantee."""
+    return bool(private_mechanisms(_typed(process, state, cohort)))
 
 
 def restate_epsilons(
-    records: list[Record], ledger: Ledger | None, exact_every: int, *, everywhere: bool
+    records: list[dict[str, Any]],
+    tracker: EpsilonTracker | None,
+    exact_every: int,
+    *,
+    everywhere: bool,
 ) -> None:
-    """Gives the records the epsilons that `ledger` would have given them.
+    """Gives the records the epsilons that `tracker` would have given them.
 
     A change of the last round alone reaches only the latest records, whose bounds it capped.
     """
     for record in reversed(records):
         old = {name: record[name] for name in _COLUMNS if name in record}
-        new = ledger.spent(record["round"], exact_every) if ledger else {}
+        new = tracker.spent(record["round"], exact_every) if tracker else {}
         if new == old and not everywhere:
             return
         for name in old.keys() - new.keys():
@@ -145,12 +183,22 @@ def restate_epsilons(
         record.update(new)
 
 
-def warn_of_other_divisors(aggregator: AggregationFactory, sampler: Sampler) -> None:
-    if sampler.clients_per_round is None:
+def warn_of_other_divisors(process: Any, state: Any, source: Any = None) -> None:
+    """Warns of each mechanism whose `clients_per_round` is not the size of the cohorts."""
+    if source is None:
+        source, typed = state, process
+        if not process.is_private:
+            return
+    elif source.clients_per_round is not None:
+        typed = _typed(process, state, source.first_cohort())
+    if source.clients_per_round is None:
         return
-    present = sampler.clients_per_round * (1 - sampler.dropout)
-    for divisor in set(private_divisors(aggregator)):
-        if divisor != sampler.clients_per_round and not math.isclose(divisor, present):
+    present = source.clients_per_round * (1 - source.dropout)
+    mechanisms = private_mechanisms(typed)
+    for divisor in {
+        float(x.clients_per_round) for x in mechanisms if hasattr(x, "clients_per_round")
+    }:
+        if divisor != source.clients_per_round and not math.isclose(divisor, present):
             warnings.warn(
                 f"The private aggregator divides by its `clients_per_round`, {divisor:g}, but "
                 f"cohorts have {present:g}, so each update is {present / divisor:.3g} times the "
@@ -160,13 +208,17 @@ def warn_of_other_divisors(aggregator: AggregationFactory, sampler: Sampler) -> 
             )
 
 
-def private_divisors(aggregator: AggregationFactory) -> Iterator[float]:
-    """The `clients_per_round` of each private mechanism in a stack."""
-    if isinstance(aggregator, DifferentiallyPrivateFactory):
-        yield float(aggregator.clients_per_round)
-    for part in vars(aggregator).values():
-        if isinstance(part, AggregationFactory):
-            yield from private_divisors(part)
+class Ledger(EpsilonTracker):
+    def __init__(self, aggregator: Any, sampler: Any, *budget: Any) -> None:
+        if sampler.kind not in ("fixed", "poisson"):
+            raise ValueError("No epsilon holds for this sampling.")
+        real = PrivacyAccountant(
+            aggregator,
+            sampling_rate=sampler.rate,
+            sampling=sampler.kind,
+            population=sampler.population,
+        )
+        self._start(real, sampler, *budget)
 
 
 def round_up(epsilon: float) -> str:

@@ -1,0 +1,243 @@
+"""Reads from a process's graph what it releases of the clients' data, and through what noise.
+
+A mechanism's process labels what enters it and what it releases. The analysis walks back from the
+state and the result, steps over each mechanism, and must meet nothing that gathers from clients.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+
+import fedjax_core as fc
+from fedjax_core._util._trees import is_key
+
+# The steps of a graph, and the leaves that they read and give.
+Step = Any
+Leaf = Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Release:
+    """Labels the new state and the result of a mechanism, which its privacy event covers.
+
+    Attributes:
+      mechanism: A copy of the factory, with the settings that the process was created from.
+      original: The factory itself.
+    """
+
+    mechanism: Any
+    original: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """Labels the state, or a value, that a mechanism is given."""
+
+    release: Release
+
+
+@dataclasses.dataclass(frozen=True)
+class Unaccounted:
+    """Labels a value that no epsilon covers. The graph may show that too, but not say why."""
+
+    reason: str
+
+
+class Releases:
+    """What one call of `process.next` lets the server keep.
+
+    That is the new state and, of an aggregation process, the result. All else is a measurement.
+
+    Args:
+      process: Its `next` has its types.
+      looking_into: A mechanism whose own declaration is ignored, in favour of what it holds.
+    """
+
+    def __init__(self, process: Any, looking_into: Any = None) -> None:
+        self._process, graph = process, process.next.graph
+        self._releases = [
+            step
+            for step in graph.nodes
+            if isinstance(step.label, Release) and step.label.original is not looking_into
+        ]
+        # A mechanism may measure the very leaves that it releases, such as its new clip.
+        self._released_by = {leaf: step for step in self._releases for leaf in step.inputs}
+        size = len(list(_paths(graph.type_signature.parameter[0])))
+        leaves = list(zip(_paths(graph.type_signature.result), graph.outputs, strict=True))
+        self._old_state, self._new_state = graph.inputs[:size], graph.outputs[:size]
+        self._is_aggregator = isinstance(process, fc.AggregationProcess)
+        result = [item for item in leaves if self._is_aggregator and item[0][0] == "result"]
+        self._result = [leaf for _, leaf in result] if self._is_aggregator else self._new_state
+        self._kept = [(("state", *path[1:]), leaf) for path, leaf in leaves[:size]] + result
+        self._measured = leaves[len(self._kept) :]
+        self._uses = self._uses_behind(leaf for _, leaf in self._kept)
+
+    def mechanisms(self) -> list[Any]:
+        """The mechanisms behind the state and the result, once for each use."""
+        return [step.label.mechanism for step in self._uses]
+
+    def result_mechanisms(self) -> list[Any]:
+        """Those behind the result alone. One that only adapts a bound is not among them."""
+        return [step.label.mechanism for step in self._uses_behind(self._result)]
+
+    def check(self, doubt: str = "") -> None:
+        """Raises a `ValueError` with the reason, unless the mechanisms cover all that is kept.
+
+        `doubt` opens a reason that the graph gives, which cannot name a factory.
+        """
+        if not self._uses:
+            raise no_epsilon(
+                f"{doubt}it has no mechanism that bounds a client's effect and hides it with "
+                "noise, on the way from the clients. Use "
+                "DifferentiallyPrivateFactory.gaussian_fixed or .gaussian_adaptive."
+            )
+        seen: set[Step] = set()
+        for path, leaf in self._kept:
+            for step in self._steps_behind([leaf], seen):
+                if isinstance(step.label, Unaccounted):
+                    raise no_epsilon(step.label.reason)
+                if leak := _leak(step, leaf, ".".join(path[:3])):
+                    subject = "aggregator" if self._is_aggregator else "algorithm"
+                    raise no_epsilon(doubt + leak, subject)
+        self._check_noise_is_fresh()
+
+    def unprotected(self) -> tuple[str, ...]:
+        """The names of the measurements that epsilon does not cover, outermost first."""
+        others = set(self._releases) - set(self._uses)
+
+        def is_exposed(leaf: Leaf) -> bool:
+            steps = self._steps_behind([leaf], set())
+            return _is_at(leaf.type, fc.CLIENTS) or any(_gathers(x) or x in others for x in steps)
+
+        measured = sorted(self._measured, key=lambda item: len(item[0]))
+        return tuple(dict.fromkeys(_name(path) for path, leaf in measured if is_exposed(leaf)))
+
+    def _check_noise_is_fresh(self) -> None:
+        keys = [
+            {_unlabelled(leaf) for entry in _entries(use) for leaf in entry.inputs if _is_key(leaf)}
+            for use in self._uses
+        ]
+        sources = [_leaves_behind(key) for key in set().union(*keys)]
+        changing = set(self._old_state) - set(map(_unlabelled, self._new_state))
+        if any(map(changing.isdisjoint, sources)):
+            raise no_epsilon(
+                "a mechanism gets the same key in every round, so it repeats its noise, which can "
+                "be cancelled. Split the key in each round, and keep the mechanism's new state."
+            )
+        is_shared = any(a & b for a, b in itertools.combinations(keys, 2))
+        if is_shared or (len(keys) > 1 and self._start_alike(set().union(*sources))):
+            raise no_epsilon(
+                "two of its mechanisms or bounds draw the same noise, which can be cancelled: "
+                "they have one state, one process or one seed. Build one for each use, with a "
+                "seed of its own or none."
+            )
+
+    def _start_alike(self, wanted: set[Leaf]) -> bool:
+        """Whether two of these leaves are equal keys in the first state."""
+        keys = filter(is_key, jax.tree.leaves(self._process.initialize()))
+        words = [
+            jax.device_get(jax.random.key_data(key)).tobytes()
+            for leaf, key in zip(filter(_is_key, self._old_state), keys, strict=True)
+            if leaf in wanted and isinstance(key, jax.Array)
+        ]
+        return len(set(words)) < len(words)
+
+    def _uses_behind(self, leaves: Iterable[Leaf]) -> list[Step]:
+        found = set(self._steps_behind(leaves, set()))
+        return [step for step in self._releases if step in found]
+
+    def _steps_behind(self, leaves: Iterable[Leaf], seen: set[Step]) -> Iterator[Step]:
+        """The steps that the leaves follow from, but for those seen and those inside mechanisms."""
+        pending = list(leaves)
+        while pending:
+            leaf = pending.pop()
+            step = self._released_by.get(leaf, leaf.node)
+            if step not in seen:
+                seen.add(step)
+                yield step
+                for source in _entries(step) if step in self._releases else [step]:
+                    pending += source.inputs
+
+
+def no_epsilon(reason: str, subject: str = "aggregator") -> ValueError:
+    return ValueError(f"No epsilon holds for this {subject}: {reason}")
+
+
+def holds_mechanism(process: fc.AggregationProcess) -> bool:
+    return any(isinstance(step.label, Release) for step in process.next.graph.nodes)
+
+
+def _leak(step: Step, kept: Leaf, name: str) -> str | None:
+    """How a step outside all mechanisms exposes clients, if a leaf that is kept follows it."""
+    if step.name == "federated_scatter" or _is_at(kept.type, fc.CLIENTS):
+        return (
+            f"`{name}` keeps each client's values without noise, and carries them into later "
+            "rounds."
+        )
+    if _gathers(step):
+        return (
+            f"a `{step.name}` outside the aggregator's mechanism brings what clients send into "
+            f"`{name}`, around the noise or by way of other clients' values. Send it through the "
+            "mechanism, and treat each client alone before that."
+        )
+    return None
+
+
+def _entries(release: Step) -> set[Step]:
+    """The steps at which this use of a mechanism got its state and its values."""
+    entries: set[Step] = set()
+    seen, pending = set(), {release}
+    while pending:
+        seen |= pending
+        entries |= {step for step in pending if Entry(release.label) == step.label}
+        pending = {leaf.node for step in pending - entries for leaf in step.inputs} - seen
+    return entries
+
+
+def _unlabelled(leaf: Leaf) -> Leaf:
+    while leaf.node.label is not None:
+        leaf = leaf.node.inputs[leaf.node.outputs.index(leaf)]
+    return leaf
+
+
+def _leaves_behind(leaf: Leaf) -> set[Leaf]:
+    """The leaf, and all that it follows from."""
+    seen, pending = set(), {leaf}
+    while pending:
+        seen |= pending
+        steps = {leaf.node for leaf in pending}
+        pending = {_unlabelled(leaf) for step in steps for leaf in step.inputs} - seen
+    return seen
+
+
+def _gathers(step: Step) -> bool:
+    signature = step.type_signature
+    return _is_at(signature.parameter, fc.CLIENTS) and _is_at(signature.result, fc.SERVER)
+
+
+def _is_at(type_: fc.Type | None, placement: Any) -> bool:
+    if isinstance(type_, fc.StructType):
+        return any(_is_at(field, placement) for field in type_)
+    return isinstance(type_, fc.FederatedType) and type_.placement is placement
+
+
+def _is_key(leaf: Leaf) -> bool:
+    return _is_at(leaf.type, fc.SERVER) and is_key(leaf.type.member)
+
+
+def _paths(type_: fc.Type, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """The fields that lead to each leaf, by name or position."""
+    if isinstance(type_, fc.FederatedType):
+        yield from _paths(type_.member, path)
+    elif isinstance(type_, fc.StructType):
+        for i, (name, field) in enumerate(zip(type_.names, type_, strict=True)):
+            yield from _paths(field, (*path, name or str(i)))
+    else:
+        yield path
+
+
+def _name(path: tuple[str, ...]) -> str:
+    return next((name for name in reversed(path) if not name.isdigit()), "metrics")
