@@ -2,6 +2,7 @@
 
 import os as _os
 
+from ._computation import Computation, federated_computation, local_computation
 from ._execution._eager import EagerExecutor
 from ._execution._executor import Executor, use_cpu_cores
 from ._execution._jit import jit
@@ -16,7 +17,6 @@ from ._language._aggregations import (
     federated_min,
     federated_sum,
 )
-from ._language._computation import Computation, federated_computation, local_computation
 from ._language._custom_aggregations import federated_aggregate, federated_reduce
 from ._language._intrinsics import (
     constant,

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ._language._computation import Computation
+from ._computation import Computation
 from ._types._analysis import match_fields, may_fit, member_of, mismatch, placement_of
 from ._types._types import CLIENTS, SERVER, Placement, SequenceType, StructType, Type, contains
 

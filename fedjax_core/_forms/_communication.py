@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._language._computation import Computation
+from .._computation import Computation
 from .._language._folds import SecureModularSum, SecureSum
 from .._language._graph import Graph, dependents_of_inputs
 from .._language._nodes import Aggregation, ClientIds, Collect, Constant, Local, Move, Node

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .._language._computation import Computation, federated_computation
+from .._computation import Computation, federated_computation
 from .._language._custom_aggregations import federated_aggregate
 from .._language._intrinsics import federated_broadcast, federated_client_ids, federated_map
 from .._language._secure import (

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._execution._steps import evaluate, fixed_size_fold
-from .._language._computation import Computation, local_computation
+from .._computation import Computation, local_computation
+from .._execution._steps import fixed_size_fold
 from .._language._folds import UserFold
 from .._language._graph import (
     Graph,
@@ -19,7 +19,7 @@ from .._language._graph import (
     raise_failed_checks,
 )
 from .._language._local import placeholders, wide_enough_for
-from .._language._nodes import Aggregation, ClientIds, Collect, Fold, Move, Node, Ref, Var
+from .._language._nodes import Aggregation, ClientIds, Collect, Fold, Move, Node, Ref, Var, evaluate
 from .._language._value import join, unplaced
 from .._types._analysis import is_per_client, leaves_of, member_of, placement_of
 from .._types._types import CLIENTS, StructType, TensorType

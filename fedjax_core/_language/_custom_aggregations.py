@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._execution._steps import evaluate
 from .._types._analysis import (
     generalize,
     layout_of,
@@ -42,7 +41,7 @@ from ._intrinsics import (
     placed_at,
 )
 from ._local import LocalFunction, wide_enough_for
-from ._nodes import Constant, Local, Move, Ref, Var
+from ._nodes import Constant, Local, Move, Ref, Var, evaluate
 from ._value import Value, apply_local, holds_values, map_refs, to_ref, zipped
 
 

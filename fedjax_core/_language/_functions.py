@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from .._types._analysis import member_of, mismatch, placed_like
 from .._types._types import FederatedType, StructType, Type, contains
 from ._coercion import coerce
-from ._computation import Computation
 from ._local import LocalFunction, function_name
 from ._nodes import Ref
+from ._tracing import TypedFunction
 from ._value import Value
 
 
@@ -23,7 +23,7 @@ def _parameters(function: Callable[..., Any], call: str) -> _Parameters:
     if not callable(function):
         given = function.type_signature if isinstance(function, Value) else repr(function)
         raise TypeError(f"{call} needs a function, but got {given}. Check the argument order.")
-    if isinstance(function, Computation) and function._declared:
+    if isinstance(function, TypedFunction) and function._declared:
         return _Parameters(list(function._declared), len(function._declared), False)
     try:
         everything = inspect.signature(function).parameters.values()
@@ -53,7 +53,7 @@ def unpack(function: Callable[..., Any], ref: Ref, is_literal: bool, call: str) 
     if isinstance(struct, StructType):
         fits = required <= len(struct) and (is_variadic or len(struct) <= len(names))
         is_unnamed = set(struct.names) <= {None}
-        takes_whole = isinstance(function, Computation) and any(
+        takes_whole = isinstance(function, TypedFunction) and any(
             isinstance(t, StructType) and len(t) == len(struct) for t in function._declared.values()
         )
         wants_fields = required > 1 or not names or (is_literal and not takes_whole)
@@ -74,7 +74,7 @@ def unpack(function: Callable[..., Any], ref: Ref, is_literal: bool, call: str) 
 
 def declared_types(function: Callable[..., Any]) -> list[Type | None]:
     """The types of a function of two arguments, which may have declared them as one pair."""
-    types = list(function._declared.values()) if isinstance(function, Computation) else []
+    types = list(function._declared.values()) if isinstance(function, TypedFunction) else []
     return list(types[0]) if len(types) == 1 and isinstance(types[0], StructType) else types
 
 
@@ -91,14 +91,14 @@ def to_local(function: Callable[..., Any], types: list[Type], call: str) -> Loca
         raise TypeError(
             f"{call} needs a local function, but `{name}` takes placed values. Call it directly."
         )
-    if isinstance(function, Computation) and function._is_local and not function._declared:
+    if isinstance(function, TypedFunction) and function._is_local and not function._declared:
         function = function._function
     return LocalFunction(function, StructType(types), name)
 
 
 def fit_arguments(function: Callable[..., Any], arguments: list[Ref]) -> list[Ref]:
     """Checks and converts the arguments of a function that declares its types."""
-    if not isinstance(function, Computation):
+    if not isinstance(function, TypedFunction):
         return arguments
     fitted = list(arguments)
     for i, (name, declared) in enumerate(list(function._declared.items())[: len(arguments)]):

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,21 +29,71 @@ from .._values._conversion import (
     to_leaves,
     type_of,
 )
-from .._values._loops import NeedsStaticLoop, loop_style
 from .._values._sequence import Guarded, Rows, Sequence
+from .._xla._jaxprs import Traced, trace
+from .._xla._loops import NeedsStaticLoop, loop_style
+from .._xla._traces import same_operations, with_own_arrays
 from ._scope import inside
-from ._snapshot import Snapshot
+from ._variables import Variables
 
 # One scope for all symbols, because sizes from two scopes cannot be compared.
 _SYMBOLS = jax.export.SymbolicScope()
+_symbol_numbers = itertools.count()
 _TRIAL_SIZES = (12, 60)
 _MAX_TRIALS = 64
+_INDEX = jax.ShapeDtypeStruct((), jnp.int32)
+# Part of the key of JAX's caches, so a new value makes a jitted helper read its variables again.
+_cache_key = jax.make_user_context(None)
+
+
+class _Trace(NamedTuple):
+    traced: Traced
+    result_type: Type
+    arguments: list[Any]  # Leaves, with shapes in place of arrays.
+    settings: tuple[Any, ...]  # The values of `_SETTINGS`.
+
+    def computes_as(self, other: "_Trace") -> bool:
+        """Whether the two differ only in the shapes of their arguments."""
+        return same_operations(self.traced, other.traced) and same_operations(
+            self._lazy_part(), other._lazy_part()
+        )
+
+    def _lazy_part(self) -> Traced:
+        """The work that sequences among the results leave to their reader."""
+
+        def read(sequences: list[Sequence], index: Any, epoch: Any) -> Any:
+            return [(sequence.length, sequence._at(index, epoch)) for sequence in sequences]
+
+        sequences = [leaf for leaf in self.traced.results if isinstance(leaf, Sequence)]
+        with _under(self.settings):
+            return trace(read, sequences, _INDEX, _INDEX)
+
+
+# The settings that change what a function traces to.
+_SETTINGS: tuple[Any, ...] = (jax.enable_x64, jax.default_matmul_precision, loop_style)
+
+
+@contextlib.contextmanager
+def _under(settings: tuple[Any, ...]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for setting, value in zip(_SETTINGS, settings, strict=True):
+            stack.enter_context(setting(value))
+        # Without `jit`, a loop would be traced once for each of its steps.
+        stack.enter_context(jax.disable_jit(False))
+        yield
 
 
 class LocalFunction:
     """A JAX function from the leaves of its parameters to the leaves of its result.
 
-    It is traced once for each set of shapes. The first trace, at definition, gives its type.
+    Its first trace, when it enters a graph, gives its type and its meaning. It is traced again for
+    each set of shapes, and such a trace is used only if the function still has that meaning.
+
+    Args:
+      function: Takes and gives values in their containers.
+      parameters: Their types.
+      name: What errors and graphs call it.
+      result_type: If given, there is no first trace, so `function` must not depend on variables.
     """
 
     def __init__(
@@ -56,29 +106,45 @@ class LocalFunction:
         if isinstance(function, jax.stages.Wrapped):
             # Inside its own jit, captured arrays would stay part of the program's text.
             function = getattr(function, "__wrapped__", function)
+        self.function, self.parameters = function, parameters
         self.name = name or function_name(function)
-        self.parameters = parameters
-        self._snapshot = Snapshot(function)
-        self._traces: dict[Any, tuple[Any, Any, Type]] = {}
-        self.result_type = self._infer_result_type() if result_type is None else result_type
+        self._traces: dict[Hashable, _Trace] = {}
+        self._first: _Trace | None = None
+        if result_type is None:
+            self._variables = Variables(function)
+            result_type = self._infer_result_type()
+            self._variables.forget_changed()
+            self._first = next(iter(self._traces.values()))
+        self.result_type = result_type
 
     def __call__(self, leaves: list[Any]) -> list[Any]:
         """Applies the traced function."""
         try:
-            closed, tree, result_type = self._trace(leaves)
+            traced, result_type, *_ = self._trace_for(leaves)
         except Exception as error:
             error.add_note(f"`{self.name}` was applied to {type_of(leaves)}.")
             raise
-        arrays = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(leaves))
-        return self._conform(jax.tree.unflatten(tree, arrays), result_type)
+        return self._conform(traced(leaves), result_type)
 
     def on_trees(self, *arguments: Any) -> Any:
         """Applies the traced function to values in their containers."""
         leaves = to_leaves(self.parameters, arguments, self.name)
         return pack(self.result_type, iter(self(leaves)))
 
+    @contextlib.contextmanager
+    def in_python(self) -> Iterator[Callable[[list[Any]], list[Any]]]:
+        """Gives what calls the function itself, so that `print` and `pdb` see values.
+
+        If the function has changed, only its traces still have its meaning, so they are used.
+        """
+        with self._as_it_entered():
+            yield self._run_in_python if self._is_unchanged() else self
+
     def run_in_python(self, leaves: list[Any]) -> list[Any]:
-        """Calls the function itself, so that `print` and `pdb` see values."""
+        with self.in_python() as run:
+            return run(leaves)
+
+    def _run_in_python(self, leaves: list[Any]) -> list[Any]:
         return self._conform(*self._call(leaves))
 
     def _call(self, leaves: list[Any]) -> tuple[list[Any], Type]:
@@ -86,30 +152,69 @@ class LocalFunction:
             if not may_fit(declared, given := type_of(leaf)):
                 raise mismatch(f"`{self.name}` got a value of the wrong shape.", declared, given)
         guarded = [Guarded.of(x) if isinstance(x, Sequence) else x for x in leaves]
-        with inside("local"), self._snapshot.restored() as function:
-            result = function(*from_leaves(self.parameters, guarded))
+        with inside("local"):
+            result = self.function(*from_leaves(self.parameters, guarded))
             result_type = type_of(result)
             parts = zip(leaves_of(result_type), split_leaves(result_type, result, ""), strict=True)
             results = [to_leaf(t, x, f"the result of {self.name}") for t, x in parts]
         return [x.checked() if isinstance(x, Guarded) else x for x in results], result_type
 
-    def _trace(self, leaves: list[Any]) -> tuple[Any, Any, Type]:
+    def _trace_for(self, leaves: list[Any]) -> _Trace:
         arrays, tree = jax.tree.flatten(leaves)
         shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
         has_sequence = any(isinstance(leaf, Sequence) for leaf in leaves)
         key = tree, shapes, numerics(), has_sequence and loop_style.value
-        if key not in self._traces:
-            types = []
+        if key in self._traces:
+            return self._traces[key]
+        with self._as_it_entered():
+            new = self._trace(tree.unflatten(shapes), tuple(x.value for x in _SETTINGS))
+            # Most functions do the same for all sizes, which saves the trace that checks them.
+            if self._first and not new.computes_as(self._first) and not self._is_unchanged():
+                raise RuntimeError(
+                    f"`{self.name}` no longer computes what it did when it entered its "
+                    "computation, so it cannot be traced for new shapes. Something that it reads "
+                    "has changed since then, or it draws random numbers outside JAX.\n"
+                    "Pass that value as an argument, or define the computation again."
+                )
+        self._traces[key] = new
+        return new
 
-            def flat(*arrays: Any) -> list[Any]:
-                results, result_type = self._call(jax.tree.unflatten(tree, arrays))
-                types.append(result_type)
-                return results
+    def _trace(self, arguments: list[Any], settings: tuple[Any, ...]) -> _Trace:
+        types = []
 
-            flat.__name__ = self.name
-            closed, results = jax.make_jaxpr(flat, return_shape=True)(*shapes)
-            self._traces[key] = closed, jax.tree.structure(results), types[0]
-        return self._traces[key]
+        def call(leaves: list[Any]) -> list[Any]:
+            results, result_type = self._call(leaves)
+            types.append(result_type)
+            return results
+
+        call.__name__ = self.name
+        with _under(settings):
+            traced = with_own_arrays(trace(call, arguments))
+        return _Trace(traced, types[0], arguments, settings)
+
+    @contextlib.contextmanager
+    def _as_it_entered(self) -> Iterator[None]:
+        if self._first is None:
+            yield
+            return
+        with (
+            self._variables.restored() as had_changed,
+            _cache_key(object() if had_changed else _cache_key.value),
+        ):
+            yield
+
+    def _is_unchanged(self) -> bool:
+        """Whether the first trace, made again, comes out the same."""
+        if self._first is None:
+            return True
+        before = Variables(self.function)
+        try:
+            again = self._trace(self._first.arguments, self._first.settings)
+        except Exception:  # The first did not fail.
+            return False
+        finally:
+            before.put_back()  # A function that counts its calls does not count this one.
+        return again.computes_as(self._first)
 
     def _conform(self, leaves: list[Any], actual: Type) -> list[Any]:
         """Gives results the declared dtypes, which x64 or a Python number may have changed."""
@@ -168,7 +273,7 @@ class LocalFunction:
     def _infer_for(self, sizes: Callable[[], Iterator[Any]]) -> Type:
         has_unknown_rank = any(t.shape is None for t in tensors_of(self.parameters))
         results = [
-            self._trace(placeholders(self.parameters, sizes(), rank))[2]
+            self._trace_for(placeholders(self.parameters, sizes(), rank)).result_type
             for rank in ((1, 2) if has_unknown_rank else (1,))
         ]
         return functools.reduce(generalize, results)
@@ -207,7 +312,8 @@ def wide_enough_for(type_: Type) -> Any:
 
 
 def distinct_symbols() -> Iterator[Any]:
-    return (jax.export.symbolic_shape(f"size{i}", scope=_SYMBOLS)[0] for i in itertools.count())
+    """New ones each time, so that JAX's caches do not give one function another's trace."""
+    return (jax.export.symbolic_shape(f"size{i}", scope=_SYMBOLS)[0] for i in _symbol_numbers)
 
 
 def equal_symbols() -> Iterator[Any]:
@@ -225,7 +331,7 @@ def placeholders(type_: Type, sizes: Iterator[Any], rank: int = 1) -> list[Any]:
     def sequence(element: Type) -> Sequence:
         rows = next(sizes)
         columns = pack(element, (array(tensor, rows) for tensor in tensors_of(element)))
-        return Rows(columns, None, jax.ShapeDtypeStruct((), jnp.int32), None)
+        return Rows(columns, _INDEX, _INDEX, None)
 
     return [
         sequence(leaf.element) if isinstance(leaf, SequenceType) else array(*tensors_of(leaf))

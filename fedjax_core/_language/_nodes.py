@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from .._types._analysis import count_leaves, fields_of, leaves_of, placed_like
@@ -151,3 +152,14 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.type_signature}"
+
+
+def evaluate(node: Node, inputs: list[Any]) -> list[Any]:
+    """The outputs of a step that runs in one place."""
+    op = node._op
+    if isinstance(op, Constant):
+        return jax.tree.map(jnp.asarray, op.leaves)
+    if isinstance(op, Move):
+        return inputs
+    assert isinstance(op, Local), op
+    return op.function(inputs)

@@ -11,8 +11,8 @@ from .._language._local import LocalFunction, placeholders, wide_enough_for
 from .._types._analysis import is_64_bit, leaves_of, tensors_of
 from .._types._types import SequenceType, StructType, Type
 from .._values._conversion import split_leaves
-from .._values._loops import NeedsStaticLoop, loop_style
 from .._xla._cpu import rewrite_for_cpu
+from .._xla._loops import NeedsStaticLoop, loop_style
 from ._archive import Json, Writer
 from ._comparisons import refusing_open_comparisons
 from ._programs import write_program

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .._language._computation import Computation
+from .._computation import Computation
 from .._types._types import Type
 from ._archive import Reader, Unreadable, writing
 from ._graph_format import GraphReader, GraphWriter

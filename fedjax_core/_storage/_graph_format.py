@@ -105,8 +105,7 @@ class GraphWriter:
         """The function's number, and the forms of the lazy leaves of its result, if any."""
         if function in self._reusable and not any(arguments):
             return self._reusable[function], []
-        source = function._snapshot.original
-        built_in = next((name for name, f in _BUILT_IN.items() if f is source), None)
+        built_in = next((name for name, f in _BUILT_IN.items() if f is function.function), None)
         results: list[Lazy | None] = []
         if built_in is None:
             code, results = write_function(function, arguments, self._symbols, self._writer)

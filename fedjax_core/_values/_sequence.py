@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._loops import counted_loop, loop_style
+from .._xla._jaxprs import trace
+from .._xla._loops import counted_loop, loop_style
+from .._xla._traces import with_own_arrays
 from ._shuffle import permute
 
 _MAX_LENGTH = 2**31 - 1
@@ -70,7 +72,7 @@ class Sequence:
 
     def map(self, function: Callable[[Any], Any]) -> "Sequence":
         """`function` of each element."""
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(self.element_spec)
+        closed, shapes = with_own_arrays(trace(function, self.element_spec))
         # What the function captured becomes data, so that the view can leave this trace.
         return _Mapped(self, list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
 

@@ -1,6 +1,5 @@
 import asyncio
 import dataclasses
-import functools
 import gc
 import subprocess
 import sys
@@ -184,21 +183,6 @@ def test_strings_have_types_but_do_not_run():
         echo("text")
 
 
-def test_a_loop_variable_keeps_the_value_that_it_had(executor):
-    @fc.federated_computation("{int32*}@CLIENTS")
-    def powers(data):
-        totals = []
-        for k in (1, 2, 3):
-
-            def power(x):
-                return x**k  # noqa: B023
-
-            totals.append(fc.federated_map(lambda s: s.map(power).reduce(0, jnp.add), data))
-        return fc.federated_sum(totals)
-
-    assert plain(powers([[1, 2], [3]])) == [6, 14, 36]
-
-
 def test_constants_have_any_type(executor):
     @fc.federated_computation(FLOATS)
     def constants(x):
@@ -297,33 +281,6 @@ def test_use_cpu_cores_explains_when_it_comes_too_late():
     jax.devices()
     with pytest.raises(RuntimeError, match="before JAX computes anything"):
         fc.use_cpu_cores(3)
-
-
-@pytest.mark.parametrize("decorate", [fc.local_computation, jax.jit, functools.partial])
-def test_a_sweep_keeps_each_setting_behind_helpers_and_in_dicts(decorate, executor):
-    rounds, settings = [], {}
-    for rate in (1.0, 2.0):
-        settings["offset"] = 10 * rate
-        step = decorate(lambda total, x: total + rate * x + settings["offset"])  # noqa: B023
-
-        def body(data):
-            return fc.federated_map(lambda rows: rows.reduce(0.0, step), data)  # noqa: B023
-
-        rounds.append(fc.federated_computation(body, "{float32*}@CLIENTS"))
-    assert [plain(round_([[1.0]])) for round_ in rounds] == [[11], [22]]
-
-
-def test_a_function_may_keep_its_own_counts():
-    calls, counts = 0, {"calls": 0}
-
-    def counted(x):
-        nonlocal calls
-        calls, counts["calls"] = calls + 1, counts["calls"] + 1
-        return x
-
-    echo = fc.federated_computation(lambda x: fc.federated_map(counted, x), FLOATS)
-    echo.with_executor(fc.EagerExecutor())([1, 2, 3])
-    assert calls == counts["calls"] == 1 + 3
 
 
 def test_a_constant_is_copied_and_keeps_64_bits_beside_a_declared_type():

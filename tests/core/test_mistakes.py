@@ -114,3 +114,23 @@ def test_bad_arguments(arguments, error, words):
 def test_an_intrinsic_outside_a_computation(call):
     with pytest.raises(TypeError, match="only inside a function decorated"):
         call()
+
+
+def test_an_error_in_a_local_function_shows_the_users_frames(executor):
+    def helper(x):
+        assert x.shape != (3,)
+        return x
+
+    def body(x):
+        return fc.federated_map(lambda x: helper(x), x)
+
+    def frames(call):
+        with pytest.raises(AssertionError) as caught:
+            call()
+        return [entry.name for entry in caught.traceback][2:]
+
+    late = fc.federated_computation(body, "{float32[?]}@CLIENTS")
+    early = frames(lambda: fc.federated_computation(body, "{float32[3]}@CLIENTS"))
+
+    assert frames(lambda: late([[1, 2, 3]])) == ["<lambda>", "helper"]
+    assert early == ["federated_computation", "body", "<lambda>", "helper"]

@@ -1,0 +1,75 @@
+"""Keeps a trace apart from the arrays that it captured, and compares two traces."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from .._util._trees import is_key
+from ._digest import digest
+from ._jaxprs import Traced, map_equations, rewrite
+
+
+def with_own_arrays(traced: Traced) -> Traced:
+    """The trace with copies of its NumPy arrays, which JAX shares with whoever made them."""
+
+    def own_equation(equation: JaxprEqn) -> JaxprEqn:
+        return _with_copies(equation, "invars", "params")
+
+    def own_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
+        return _with_copies(map_equations(jaxpr, own_equation), "outvars")
+
+    return traced._replace(closed=_copy(rewrite(traced.closed, own_jaxpr)))
+
+
+def _copy(value: Any) -> Any:
+    """Gives back the same object if it holds nothing to copy, so that JAX's caches find it."""
+    if isinstance(value, np.ndarray):
+        return value.copy() if _is_writeable(value) else value
+    if isinstance(value, Literal):
+        array = _copy(value.val)
+        return value if array is value.val else Literal(array, value.aval)
+    if isinstance(value, ClosedJaxpr):
+        return _with_copies(value, "consts")
+    if type(value) not in (tuple, list, dict):
+        return value
+    old = list(value.values()) if isinstance(value, dict) else value
+    new = [_copy(item) for item in old]
+    if all(a is b for a, b in zip(new, old, strict=True)):
+        return value
+    return type(value)(zip(value, new, strict=True) if isinstance(value, dict) else new)
+
+
+def _with_copies(node: Any, *fields: str) -> Any:
+    old = {name: getattr(node, name) for name in fields}
+    new = _copy(old)
+    return node if new is old else node.replace(**new)
+
+
+def _is_writeable(array: Any) -> bool:
+    """Whether the array, or one that it is a view of, can be written to."""
+    return isinstance(array, np.ndarray) and (array.flags.writeable or _is_writeable(array.base))
+
+
+def same_operations(first: Traced, second: Traced) -> bool:
+    """Whether two traces apply the same operations and constants, to inputs of any shapes."""
+    if len(first.captured) != len(second.captured):
+        return False
+    with jax.core.eval_context():
+        same_constants = all(map(_same_array, first.captured, second.captured))
+        return same_constants and _operations(first) == _operations(second)
+
+
+def _operations(traced: Traced) -> str:
+    """Leaves the constants out, which may be too large to hash."""
+    jaxpr = traced.closed.jaxpr
+    opened = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    return digest(opened, input_shapes=False).digest
+
+
+def _same_array(a: Any, b: Any) -> bool:
+    if a is b or isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
+        return a is b
+    a, b = (np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in (a, b))
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and a.tobytes() == b.tobytes()
