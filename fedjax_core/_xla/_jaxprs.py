@@ -28,6 +28,22 @@ CALLS = (
     *("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"),
     *("cond", "scan", "while"),
 )
+# Each entry of a result of these depends on the operands' entries at the same place alone.
+ELEMENTWISE = {
+    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
+    *("pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "floor", "ceil", "round"),
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "erf", "erfc", "erf_inv"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("lgamma", "digamma", "polygamma", "igamma", "igammac", "igamma_grad_a", "zeta"),
+    *("bessel_i0e", "bessel_i1e", "regularized_incomplete_beta", "nextafter", "one_minus_square"),
+    *("fma", "fmuladd"),
+    *("lt", "le", "gt", "ge", "eq", "ne", "lt_to", "le_to", "eq_to", "is_finite", "select_n"),
+    *("and", "or", "xor", "not", "clz", "population_count", "mulhi"),
+    *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
+    *("real", "imag", "complex", "conj", "convert_element_type", "reduce_precision"),
+    *("copy", "name", "stop_gradient", "forward_only"),
+}
 
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
@@ -70,6 +86,7 @@ def trace(function: Callable[..., Any], *arguments: Any, axis_env: Any = None) -
     def anew(*arguments: Any) -> Any:
         return function(*arguments)
 
+    anew.__name__ = getattr(function, "__name__", "function")  # JAX's errors name it.
     return Traced(*jax.make_jaxpr(anew, axis_env=axis_env, return_shape=True)(*arguments))
 
 

@@ -1,15 +1,18 @@
-"""Finds where a function mixes the rows of a batch.
+"""Finds where a function mixes the rows of a batch, and whether a mask can undo that.
 
-The function is traced for three batch sizes. An axis whose length differs between the traces runs
-over rows, and a literal that differs is a count of rows, such as the divisor of a mean.
+The analysis reads a template, in which an axis that runs over rows has a `Count` as its length. It
+proves, step by step, that each array of the padded batch equals that of the short batch at the
+real rows. A primitive that it has no rule for counts as mixing rows.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+
+from ._jaxprs import CALLS, ELEMENTWISE
+from ._listings import Constant, Count, Listing, Step, Unmaskable, Value, predicted
 
 # An axis of these can be masked, with the value that leaves the result as it is.
 REDUCTIONS = {
@@ -18,174 +21,216 @@ REDUCTIONS = {
     **dict.fromkeys(["reduce_max", "pmax"], "lowest"),
     **dict.fromkeys(["reduce_min", "pmin"], "highest"),
 }
-CALLS = ("jit", "closed_call", "remat2", "checkpoint")
-# Parameters that only restate a shape, and so may differ between the traces.
-_SHAPE_PARAMETERS = ("shape", "new_sizes", "limit_indices", "slice_sizes", "sizes")
-
-
-class Unmaskable(Exception):
-    """The rows are mixed in a way that no mask can undo. The message says where."""
+# Each result of these depends on only some operands. Those that have bodies are looked into.
+_CARRYING = (*CALLS, "custom_linear_solve", "optimization_barrier", "device_put")
+# These never mix positions. Noise for the real rows has the same distribution at any batch size.
+_ROW_BY_ROW = {
+    *ELEMENTWISE,
+    *_CARRYING,
+    *("broadcast_in_dim", "transpose", "stack", "bitcast_convert_type", "sharding_constraint"),
+    *("random_bits", "random_split", "random_fold_in", "random_seed", "random_gamma"),
+    *("random_wrap", "random_unwrap", "random_clone"),
+}
+# These mix positions along the axes that this parameter names, and along no others.
+_AXIS_PARAMETERS = {
+    **dict.fromkeys([*REDUCTIONS, "reduce_xor", "argmax", "argmin"], "axes"),
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"], "axis"),
+    **dict.fromkeys(["split", "unstack", "top_k"], "axis"),
+    **dict.fromkeys(["concatenate", "sort"], "dimension"),
+    **dict.fromkeys(["rev", "squeeze", "reduce"], "dimensions"),
+}
+_WINDOWS = (
+    *("reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"),
+    *("select_and_scatter_add", "select_and_gather_add"),
+)
+_OF_MATRICES = (
+    *("cholesky", "eig", "eigh", "lu", "qr", "geqrf", "householder_product", "svd"),
+    "triangular_solve",
+)
+_SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
+# These can give rows to an array that has none.
+_MAKING_ROWS = (*_CARRYING, "broadcast_in_dim", "iota", "slice", "random_bits", "random_split")
+_RESHAPING = ("broadcast_in_dim", "reshape", "convert_element_type")
+# These parameters only restate a shape, and so may follow the batch size.
+_SHAPE_PARAMETERS = ("shape", "new_sizes", "limit_indices", "slice_sizes")
 
 
 class Edit(NamedTuple):
-    """What one equation needs, so that it sees only the real rows."""
+    """What one step needs, so that it sees only the real rows."""
 
-    masked_axes: dict[int, int]  # By operand.
-    slopes: dict[int, Any]  # By operand: how much that literal grows with each row.
-    inner: "dict[int, Edit]"  # For the equations of the function that it calls.
+    axes: dict[int, int]  # By operand: the axis of rows that it reduces or indexes.
+    inner: tuple["Edits", ...] = ()  # By body.
+
+
+Edits = dict[int, Edit]  # By the step's position. The outputs come after the last step.
+
+
+def row_axis(value: Value) -> int | None:
+    axes = [axis for axis, length in enumerate(value.shape) if isinstance(length, Count)]
+    if len(axes) > 1 or any(value.shape[axis].offset for axis in axes):
+        raise Unmaskable("it pairs or shifts the rows")
+    return axes[0] if axes else None
 
 
 class RowAnalysis:
-    """Compares traces of one function, the first of which is the one that runs."""
+    """Analyses one template.
 
-    def __init__(self, batch_sizes: Sequence[int]) -> None:
-        self._sizes = batch_sizes
-        # A reshape can merge the rows with other axes. By the merged axis's length: how many
-        # neighbouring positions belong to one row.
-        self.strides = {batch_sizes[0]: 1}
+    A reshape can merge the rows with other axes. All axes of one length must then hold their rows
+    in one pattern, which `stride` gives.
+    """
 
-    def edits(self, jaxprs: Sequence[Any]) -> dict[int, Edit]:
-        """By the equation's position. There are none if the function treats each row alone."""
-        names = [[equation.primitive for equation in jaxpr.eqns] for jaxpr in jaxprs]
-        is_constant = all(
-            self._slope(atoms) is None for atoms in zip(*(j.outvars for j in jaxprs), strict=True)
-        )
-        if not is_constant or any(other != names[0] for other in names):
-            raise Unmaskable("its steps depend on the batch size")
-        check_constants([getattr(jaxpr, "consts", ()) for jaxpr in jaxprs])
-        found = map(self._edit, zip(*(jaxpr.eqns for jaxpr in jaxprs), strict=True))
-        return {position: edit for position, edit in enumerate(found) if any(edit)}
+    def __init__(self) -> None:
+        self._strides: dict[Count, int] = {}
 
-    def _edit(self, equations: Sequence[Any]) -> Edit:
-        equation, name = equations[0], equations[0].primitive.name
-        operands = list(zip(*(e.invars for e in equations), strict=True))
-        results = list(zip(*(e.outvars for e in equations), strict=True))
-        inputs, outputs = ([self._row_axis(x, name) for x in xs] for xs in (operands, results))
-        slopes = {i: s for i, x in enumerate(operands) if (s := self._slope(x)) is not None}
-        called = list(zip(*(jaxprs_in_params(e.params) for e in equations), strict=True))
-        if name in CALLS:
-            check_constants([getattr(callee(e), "consts", ()) for e in equations])
-            return Edit({}, slopes, self.edits(called[0]))
-        if any(map(self.edits, called)) or not _same_parameters(equations):
+    def stride(self, length: Count) -> int:
+        """How many neighbouring positions belong to one row, on an axis of this length."""
+        return self._strides.setdefault(length, length.slope)
+
+    def edits(self, listing: Listing) -> Edits:
+        """There are none if the function treats each row alone."""
+        makers = {x.source: step for step in listing.steps for x in step.results}
+        edits = {i: self._edit(step, makers) for i, step in enumerate(listing.steps)}
+        edits[len(listing.steps)] = Edit({}) if self._check_constants(listing.outputs) else None
+        return {position: edit for position, edit in edits.items() if edit is not None}
+
+    def _edit(self, step: Step, makers: dict[Any, Step]) -> Edit | None:
+        name, has_counts = step.name, self._check_constants(step.operands)
+        inputs, outputs = list(map(row_axis, step.operands)), list(map(row_axis, step.results))
+        has_rows, inner = any(x is not None for x in inputs), tuple(map(self.edits, step.bodies))
+        settings = tuple(value for key, value in step.settings if key not in _SHAPE_PARAMETERS)
+        # The bodies of a checkpoint, and of a call with a backward rule, can be run with edits.
+        is_backward = name == "custom_vjp_call" and len(inner) == 2
+        if predicted(settings, 1) != settings or (
+            any(inner) and name != "remat2" and not is_backward
+        ):
             raise Unmaskable(f"it uses the whole batch in a `{name}`")
         mixed = {
             i: axis
             for i, axis in enumerate(inputs)
-            if axis is not None and axis in _mixed_axes(equation, i)
+            if axis is not None and step.results and _mixes(step, i, axis, makers)
         }
-        if name == "gather" and mixed and operands[0][0].aval.shape[mixed[0]] == self._sizes[0]:
-            # As in `logits[arange(n), y]`. Its indices are those of the short batch, so real rows.
-            mixed = {}
-        has_rows = any(axis is not None for axis in inputs)
-        loses_rows = has_rows and None in outputs and name not in ("scan", "while", "cond")
-        if mixed and name in REDUCTIONS:
-            if any(equation.invars[i].aval.shape[a] not in self.strides for i, a in mixed.items()):
-                raise Unmaskable(f"it takes a `{name}` over an axis that follows the batch size")
-            return Edit(mixed, slopes, {})
-        # A call with rules of its own was looked into above.
-        if mixed or (loses_rows and not called):
+        if name == "gather" and mixed and _picks_single_rows(step, mixed[0]):
+            self._check_in_order(step.operands[0])
+        elif mixed and name in REDUCTIONS:
+            pass
+        elif mixed or (has_rows and None in outputs and name not in _CARRYING):
             raise Unmaskable(f"it applies `{name}` along the batch")
-        if name == "reshape" and has_rows:
-            self._follow_reshape(equation, inputs[0], outputs[0])
-        return Edit({}, slopes, {})
+        elif not has_rows and any(x is not None for x in outputs):
+            if name not in _MAKING_ROWS:
+                raise Unmaskable(f"it gives the batch size to a `{name}`")
+            if name == "slice" or (name == "iota" and step.params["dimension"] == outputs[0]):
+                self._check_in_order(step.results[0])
+        elif name == "reshape" and has_rows:
+            self._follow_reshape(step, inputs[0], outputs[0])
+        # A backward rule may give the padding a gradient, so that is always masked.
+        needs_edit = mixed or has_counts or any(inner) or (is_backward and has_rows)
+        return Edit(mixed, inner) if needs_edit else None
 
-    def _row_axis(self, atoms: Sequence[Any], name: str) -> int | None:
-        shapes = [getattr(atom.aval, "shape", ()) for atom in atoms]
-        if all(shape == shapes[0] for shape in shapes):
-            return None
-        if len(set(map(len, shapes))) == 1:
-            axes = [(i, n) for i, n in enumerate(zip(*shapes, strict=True)) if len(set(n)) > 1]
-            axis, lengths = axes[0]
-            each = lengths[0] // self._sizes[0]
-            if len(axes) == 1 and lengths == tuple(each * size for size in self._sizes):
-                return axis
-        raise Unmaskable(f"a `{name}` pairs or shifts the rows")
+    def _check_constants(self, values: Collection[Value]) -> bool:
+        """Whether a count of rows is among them."""
+        for value in values:
+            if isinstance(value.source, Constant) and row_axis(value) is not None:
+                self._check_in_order(value)
+        return any(isinstance(value.source, Count) for value in values)
 
-    def _slope(self, atoms: Sequence[Any]) -> Any:
-        """`None` unless these are literals that differ."""
-        if not any(isinstance(atom, Literal) for atom in atoms):
-            return None
-        if all(isinstance(atom, Literal) for atom in atoms):
-            values = [np.asarray(atom.val) for atom in atoms]
-            if all(_equal(value, values[0]) for value in values):
-                return None
-            if all(value.ndim == 0 and value.dtype.kind in "iuf" for value in values):
-                rises = [float(value) - float(values[0]) for value in values[1:]]
-                runs = [size - self._sizes[0] for size in self._sizes[1:]]
-                slope = rises[0] / runs[0]
-                if slope.is_integer() and rises == [slope * run for run in runs]:
-                    return int(slope)
-        raise Unmaskable("it computes a constant from the batch size")
+    def _check_in_order(self, value: Value) -> None:
+        """Makes sure that the real rows have the first positions on the array's axis of rows."""
+        length = value.shape[row_axis(value) or 0]
+        if self.stride(length) != length.slope:
+            raise Unmaskable("it numbers rows that a `reshape` has rearranged")
 
-    def _follow_reshape(self, equation: Any, before: Any, after: Any) -> None:
-        old, new = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
-        if old[before] not in self.strides:
-            return  # An array such as noise, that no reshape of the rows gave.
-        span = self.strides[old[before]] * math.prod(old[before + 1 :])
+    def _follow_reshape(self, step: Step, before: Any, after: Any) -> None:
+        old, new = step.operands[0].shape, step.results[0].shape
+        span = self.stride(old[before]) * math.prod(old[before + 1 :])
         stride, rest = divmod(span, max(math.prod(new[after + 1 :]), 1))
-        fits = stride and not rest and new[after] % (stride * self._sizes[0]) == 0
-        is_plain = equation.params["dimensions"] is None
-        if not (fits and is_plain) or self.strides.setdefault(new[after], stride) != stride:
+        fits = stride and not rest and new[after].slope % stride == 0
+        is_plain = step.params["dimensions"] is None
+        if not (fits and is_plain) or self._strides.setdefault(new[after], stride) != stride:
             raise Unmaskable("a `reshape` rearranges the rows")
 
 
-def check_constants(constants: Sequence[Sequence[Any]]) -> None:
-    """The arrays that the traces captured are the same, as far as the shorter one goes."""
-    if len(set(map(len, constants))) > 1 or not all(
-        _equal(same[0], other) for same in zip(*constants, strict=True) for other in same[1:]
-    ):
-        raise Unmaskable("it builds a NumPy array from the batch size")
+def _mixes(step: Step, operand: int, axis: int, makers: dict[Any, Step]) -> bool:
+    """Whether one position on this axis of an operand may affect another."""
+    if step.name == "gather" or step.name in _SCATTERS:
+        # The other operands' rows become those of the result, if that has rows at all.
+        is_apart = operand > 0 or _keeps_rows(step, axis) or _indexes_own_rows(step, axis, makers)
+        return not is_apart
+    return step.name not in _ROW_BY_ROW and axis not in _independent_axes(step, operand)
 
 
-def callee(equation: Any) -> Any:
-    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-
-
-def _equal(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    try:
-        first, second = np.asarray(first), np.asarray(second)
-    except TypeError:  # Tracers and keys.
-        return False
-    common = tuple(slice(min(pair)) for pair in zip(first.shape, second.shape, strict=False))
-    return first.ndim == second.ndim and first[common].tobytes() == second[common].tobytes()
-
-
-def _same_parameters(equations: Sequence[Any]) -> bool:
-    def numbers(equation: Any) -> Iterator[tuple[str, Any]]:
-        for name, value in equation.params.items():
-            if name not in _SHAPE_PARAMETERS:
-                items = value if isinstance(value, tuple) else (value,)
-                yield name, [item for item in items if isinstance(item, int | float)]
-
-    return all(dict(numbers(other)) == dict(numbers(equations[0])) for other in equations[1:])
-
-
-def _mixed_axes(equation: Any, operand: int) -> Sequence[Any]:
-    """The operand's axes along which one position can affect another."""
-    name, params = equation.primitive.name, equation.params
-    rank = equation.invars[operand].aval.ndim
-    numbers = params.get("dimension_numbers")
+def _independent_axes(step: Step, operand: int) -> Collection[int]:
+    """The operand's axes along which no position affects another. An unknown primitive has none."""
+    name, params, shape = step.name, step.params, step.operands[operand].shape
+    axes = set(range(len(shape)))
     if name == "dot_general":
-        return numbers[0][operand]
-    if name == "conv_general_dilated":
-        return numbers.rhs_spec if operand else numbers.lhs_spec[1:]
-    if name == "gather":
-        return () if operand else numbers.start_index_map
-    if name.startswith("scatter"):
-        return () if operand else numbers.scatter_dims_to_operand_dims
-    if name == "fft":
-        return range(rank - len(params["fft_lengths"]), rank)
-    if name == "tile":
-        return [axis for axis, count in enumerate(params["reps"]) if count > 1]
+        return axes - set(params["dimension_numbers"][0][operand])
+    if name in _AXIS_PARAMETERS:
+        named = params[_AXIS_PARAMETERS[name]]
+        return axes - set(named if isinstance(named, tuple) else [named])
+    if name == "conv_general_dilated" and operand == 0 and params["batch_group_count"] == 1:
+        return params["dimension_numbers"].lhs_spec[:1]
+    if name in _WINDOWS:
+        units = ("window_dimensions", "window_strides", "base_dilation")
+        plain = (x for x in axes if all(params[key][x] == 1 for key in units if key in params))
+        return [axis for axis in plain if not any(params["padding"][axis])]
+    if name in ("slice", "dynamic_slice", "dynamic_update_slice"):
+        shapes = [x.shape for x in (*step.operands, *step.results) if x.shape]
+        return [axis for axis in axes if all(x[axis] == shape[axis] for x in shapes)]
     if name == "pad":
-        return [axis for axis, amounts in enumerate(params["padding_config"]) if any(amounts)]
-    if "window_dimensions" in params:
-        return [axis for axis, size in enumerate(params["window_dimensions"]) if size > 1]
-    if name == "stack":  # Its axis is the result's.
-        return ()
-    for key in ("axes", "axis", "dimension", "dimensions"):
-        if (axes := params.get(key)) is not None:
-            return axes if isinstance(axes, tuple) else (axes,)
-    return ()
+        return [axis for axis in axes if not any(params["padding_config"][axis])]
+    if name == "tile":
+        return [axis for axis in axes if params["reps"][axis] == 1]
+    if name == "fft":
+        return range(len(shape) - len(params["fft_lengths"]))
+    if name in _OF_MATRICES:
+        return range(len(step.operands[0].shape) - 2)
+    return axes if name == "reshape" else ()
+
+
+def _keeps_rows(step: Step, axis: int) -> bool:
+    """Whether a gather or a scatter takes this axis of its operand whole, or maps over it."""
+    numbers, length = step.params["dimension_numbers"], step.operands[0].shape[axis]
+    if axis in numbers.operand_batching_dims:
+        return True
+    if step.name == "gather":
+        return step.params["slice_sizes"][axis] == length
+    absent = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = [x for x in range(len(step.operands[0].shape)) if x not in absent]
+    sizes = [step.operands[2].shape[x] for x in numbers.update_window_dims]
+    return dict(zip(windows, sizes, strict=True)).get(axis) == length
+
+
+def _indexed_axes(step: Step) -> tuple[int, ...]:
+    numbers = step.params["dimension_numbers"]
+    return (
+        numbers.start_index_map if step.name == "gather" else numbers.scatter_dims_to_operand_dims
+    )
+
+
+def _picks_single_rows(step: Step, axis: int) -> bool:
+    """Whether each index of a gather or a scatter names one position on this axis."""
+    if step.name == "gather":
+        return axis in _indexed_axes(step) and step.params["slice_sizes"][axis] == 1
+    inserted = step.params["dimension_numbers"].inserted_window_dims
+    return axis in _indexed_axes(step) and axis in inserted
+
+
+def _indexes_own_rows(step: Step, axis: int, makers: dict[Any, Step]) -> bool:
+    """Whether each row indexes only itself, as in `logits[arange(n), y]`."""
+    if not _picks_single_rows(step, axis) or step.operands[0].shape[axis].slope != 1:
+        return False
+    index, columns = step.operands[1], _indexed_axes(step)
+    maker = makers.get(index.source)
+    parts = maker.operands if maker and maker.name == "concatenate" else ()
+    if len(parts) == len(columns) and all(x.shape[-1] == 1 for x in parts):
+        index = parts[columns.index(axis)]
+    while (maker := makers.get(index.source)) and maker.name in _RESHAPING:
+        index = maker.operands[0]
+        if index.dtype == bool:
+            return False
+    if (own := row_axis(index)) is None or index.shape[own].slope != 1:
+        return False
+    if isinstance(index.source, Constant):
+        numbers = index.source.array
+        return np.array_equal(numbers.ravel(), np.arange(numbers.shape[own]))
+    return maker is not None and maker.name == "iota" and maker.params["dimension"] == own

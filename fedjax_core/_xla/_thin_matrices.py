@@ -12,15 +12,10 @@ import jax
 from jax.extend.core import Jaxpr, Literal, Var, new_jaxpr_eqn, no_effects, primitives
 
 from .._util._trees import is_key
-from ._jaxprs import map_jaxprs, trace
+from ._jaxprs import ELEMENTWISE, map_jaxprs, trace
 
 _THIN, _LONG = 32, 64
 _CONTROL_FLOW = ("while", "cond", "jit")
-_ELEMENTWISE = {
-    *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "select_n"),
-    *("sqrt", "rsqrt", "square", "integer_pow", "convert_element_type", "forward_only"),
-    *("is_finite", "and", "or", "not", "lt", "le", "gt", "ge", "eq", "ne"),
-}
 _REDUCTIONS = ("reduce", "reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
 
 
@@ -86,7 +81,7 @@ class _Transposer:
         are_thin = list(map(self._is_thin, operands))
         gives_thin = any(map(self._is_thin, equation.outvars))
         is_uniform = all(t or not x.aval.shape for t, x in zip(are_thin, operands, strict=True))
-        if name in _ELEMENTWISE and is_uniform:
+        if name in ELEMENTWISE and is_uniform:
             return params
         if name in _REDUCTIONS and is_uniform and not equation.outvars[0].aval.shape:
             return params

@@ -1,12 +1,15 @@
 """Whatever a model computes across its batch, a short batch gives what it would unpadded."""
 
+import itertools
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+import fedjax_core as fc
 from fedjax_core import learning
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -29,6 +32,54 @@ def recurrent(x):
     )
 
 
+@jax.custom_jvp
+def centred_tangent(x):
+    return x
+
+
+centred_tangent.defjvp(lambda x, t: (x[0], t[0] - t[0].mean(0)))
+
+
+def with_backward_rule(rule):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, x), lambda x, g: (rule(x, g),))
+    return identity
+
+
+@jax.custom_vjp
+def scaled(x, scale):
+    return x * scale
+
+
+scaled.defvjp(lambda *a: (a[0] * a[1], a), lambda a, g: (g * a[1], (g * a[0] + 0.1).sum()))
+
+
+def neighbour(mode):
+    return lambda x: x + x.at[jnp.arange(len(x)) + 1].get(mode=mode, fill_value=0.5)
+
+
+def through_python(x):
+    centred = jax.pure_callback(centre, x, jax.lax.stop_gradient(x), vmap_method="sequential")
+    return x * centred
+
+
+def centre(x):
+    return x - x.mean(0)
+
+
+ROW_BY_ROW = {
+    "dense": lambda x: jax.nn.gelu(x @ W) + jax.nn.relu(x),
+    "recurrent": recurrent,
+    "own attention": lambda x: jax.nn.softmax(x @ x.mT) @ x,
+    "own entry": lambda x: x * x[jnp.arange(len(x)), jnp.argmax(x[..., 0], 1), None],
+    "own entry by NumPy": lambda x: x * x[np.arange(len(x)), 1, None],
+    "own entry set": lambda x: x.at[jnp.arange(len(x)), jnp.argmax(x[..., 0], 1)].set(0),
+    "along an axis": lambda x: jnp.take_along_axis(x, jnp.argsort(x, 1), 1),
+    "flattened": lambda x: jnp.cumsum(x.reshape(len(x), -1), 1).reshape(x.shape),
+    "squeezed": lambda x: x * x[:, :1, 0].squeeze()[..., None, None],
+    "mapped": jax.vmap(lambda x: x / jnp.linalg.norm(x) + x[::-1]),
+    "by position": lambda x: x + jnp.arange(len(x))[:, None, None],
+}
 MASKED = {
     "batch norm": normalize,
     "unbiased": lambda x: x * x.var((0, 1), ddof=1),
@@ -42,6 +93,18 @@ MASKED = {
     "indexed": lambda x: x + x[np.arange(len(x)), 1, None] * x[len(x) - 1 - jnp.arange(len(x))],
     "checkpointed": jax.checkpoint(jax.jit(normalize)),
     "after a recurrence": lambda x: normalize(jax.nn.relu(recurrent(x))),
+    "next row, filled": neighbour("fill"),
+    "next row, clipped": neighbour("clip"),
+    "next row, promised": neighbour("promise_in_bounds"),
+    "row chosen by data": lambda x: x * x[jnp.argmax(x[..., 0], 1)],
+    "flat index": lambda x: x * x.ravel()[5 * jnp.arange(len(x)) + 7][:, None, None],
+    "backward mean": with_backward_rule(lambda x, g: g - g.mean(0)),
+    "backward decay": with_backward_rule(lambda x, g: g + 0.1 * x),
+    "backward sum": lambda x: scaled(x, x.mean()),
+    "skipped for one row": lambda x: normalize(x) if len(x) > 1 else x,
+    "guarded divisor": lambda x: x + x.sum(0) / max(len(x) - 1, 1),
+    "other at two rows": lambda x: {2: 3.0}.get(x.shape[0], 1.0) * x,
+    "other rule at two rows": with_backward_rule(lambda x, g: -g if len(g) == 2 else g),
 }
 BY_COUNT = {
     "sorted": lambda x: x * jnp.median(x, 0),
@@ -50,36 +113,57 @@ BY_COUNT = {
     "attention": lambda x: jnp.einsum("ij,jtf->itf", jax.nn.softmax(x[:, 0] @ x[:, 1].T), x),
     "root of the count": lambda x: x / len(x) ** 0.5,
     "in a scan": in_scan,
+    "odd or even": lambda x: x**2 if len(x) % 2 else x,
+    "added to one row": lambda x: x.at[jnp.argmax(x[..., 0], 1) % 2].add(x),
+    "forward rule": centred_tangent,
+    "backward sort": with_backward_rule(lambda x, g: jnp.sort(g, 0)),
+    "unknown primitive": through_python,
+    "factorised": lambda x: x * jnp.linalg.norm(x[:, 0] + 0.1, 2),
 }
+LAYERS = ROW_BY_ROW | MASKED | BY_COUNT
 
 
-def check(layer):
+def padded_loss(layer):
+    """The summed loss of the real rows and its gradient, as a function of the rows and the mask."""
+    model = learning.classifier(lambda key: W, lambda w, x: layer(x @ w).sum(1) + x[:, 0])
+
+    def total(w, x, mask):
+        losses = model.loss(w, {"x": x, "y": jnp.zeros(len(x), int)}, mask, None).losses
+        return jnp.where(mask, losses, 0).sum()
+
+    return lambda x, mask: jax.value_and_grad(total)(W, x, mask)
+
+
+def check(layer, counts=(1, 2, 3)):
+    def short(w, x):
+        return -jax.nn.log_softmax(layer(x @ w).sum(1) + x[:, 0])[:, 0].sum()
+
+    padded = jax.jit(padded_loss(layer))
+    expected = jax.jit(lambda x: [jax.value_and_grad(short)(W, x[:n]) for n in counts])(X)
+    for count, (loss, gradient) in zip(counts, expected, strict=True):
+        mask = np.arange(4) < count
+        ours = padded(np.where(mask[:, None, None], X, 9 * X), mask)
+        np.testing.assert_allclose(ours[0], loss, rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(ours[1], gradient, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ROW_BY_ROW)
+def test_a_model_that_treats_each_row_alone_is_left_as_it_is(name):
     def apply(w, x):
-        return layer(x @ w).sum(1) + x[:, 0]
+        return ROW_BY_ROW[name](x @ w).sum(1)
 
     model = learning.classifier(lambda key: W, apply)
 
-    @jax.jit
-    def padded(x, mask):
-        def total(w):
-            losses = model.loss(w, {"x": x, "y": jnp.zeros(4, int)}, mask, None).losses
-            return jnp.where(mask, losses, 0).sum()
+    def logits(w, x, mask):
+        return model.loss(w, {"x": x, "y": np.zeros(4, int)}, mask, None).predictions
 
-        return jax.value_and_grad(total)(W)
-
-    expected = jax.jit(
-        jax.value_and_grad(lambda w: -jax.nn.log_softmax(apply(w, X[:3]))[:, 0].sum())
-    )
-    for ours, theirs in zip(
-        padded(X * np.float32([1, 1, 1, 9])[:, None, None], np.arange(4) < 3),
-        expected(W),
-        strict=True,
-    ):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+    with warnings.catch_warnings(action="error"):
+        lowered = jax.jit(logits).lower(W, X, np.ones(4, bool))
+    assert "%arg2: tensor<4xi1>" not in lowered.as_text()  # JAX drops the mask if it is unused.
 
 
 @pytest.mark.parametrize("name", MASKED)
-def test_sums_across_the_batch_are_masked(name):
+def test_sums_indices_and_rare_sizes_are_exact_without_a_warning(name):
     with warnings.catch_warnings(action="error"):
         check(MASKED[name])
 
@@ -87,7 +171,76 @@ def test_sums_across_the_batch_are_masked(name):
 @pytest.mark.parametrize("name", BY_COUNT)
 def test_other_uses_of_the_batch_are_exact_but_warn_of_their_cost(name):
     with pytest.warns(RuntimeWarning, match="compiled for each batch size"):
-        check(BY_COUNT[name])
+        check(BY_COUNT[name], counts=(1, 3))
+
+
+def test_a_branch_at_one_size_of_a_large_batch_is_found():
+    model = learning.classifier(lambda key: W, lambda w, x: x @ w * (x.shape[0] != 23))
+    data = {"x": np.ones((63, 2), np.float32), "y": np.ones(63, int)}
+
+    loss = learning.evaluate(model, W, data, batch_size=40)["loss"]
+
+    # The full batch has the logits (1.5, 1), and the short one zeros.
+    assert loss == pytest.approx((40 * np.logaddexp(0.5, 0) + 23 * np.log(2)) / 63)
+
+
+def test_a_helper_that_is_redefined_for_one_row_is_followed():
+    helpers = [lambda x: x]
+    loss = padded_loss(lambda x: helpers[-1](x))
+    x = np.zeros_like(X) + np.float32([0, 1])
+    before = loss(x, np.arange(4) < 1)[0]
+
+    helpers.append(lambda x: x if len(x) > 1 else 0 * x)
+
+    assert before == pytest.approx(np.logaddexp(0, 8.5))
+    assert loss(x, np.arange(4) < 1)[0] == pytest.approx(np.logaddexp(0, 1))
+
+
+def check_random_rounds(seed, size, depth):
+    """Two rounds of FedAvg, with a client for each size of the last batch, against a plain loop."""
+    random = np.random.default_rng(seed)
+    names = random.choice(list(LAYERS), depth)
+
+    def apply(weights, x):
+        for name, w in zip(names, weights, strict=True):
+            x = jnp.tanh(LAYERS[name](x @ w) / 2)
+        return x.sum(1)
+
+    def loss(weights, x, y):
+        return optax.softmax_cross_entropy_with_integer_labels(apply(weights, x), y).mean()
+
+    start = random.normal(size=(depth, 2, 2)).astype(np.float32)
+    sizes = size + np.arange(1, size + 1)
+    clients = {
+        i: {"x": random.normal(size=(n, 3, 2)).astype(np.float32), "y": random.integers(0, 2, n)}
+        for i, n in enumerate(sizes)
+    }
+    cohort = learning.data.FederatedDataset.from_clients(clients).cohort(list(clients))
+    model = learning.classifier(lambda key: start, apply)
+    process = learning.fed_avg(model, optax.sgd(0.1), batch_size=size, shuffle=False)
+    state, weights, gradient = process.initialize(), start, jax.jit(jax.grad(loss))
+    for _ in range(2):
+        with warnings.catch_warnings(), fc.Executor(chunk_size=1 + seed % 2, devices=1):
+            warnings.filterwarnings("ignore", ".*compiled for each batch size")
+            state, _ = process.next(state, cohort)
+        trained = [weights] * size
+        for i, rows in itertools.product(clients, (slice(size), slice(size, None))):
+            batch = clients[i]["x"][rows], clients[i]["y"][rows]
+            trained[i] = trained[i] - 0.1 * gradient(trained[i], *batch)
+        weights = np.average(trained, axis=0, weights=sizes)
+    ours = process.get_model_weights(state).trainable
+    np.testing.assert_allclose(ours - start, weights - start, 1e-3, 1e-5, err_msg=str(names))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_rounds_on_random_models_equal_a_plain_loop(seed):
+    check_random_rounds(seed, size=3, depth=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2, 32))
+def test_rounds_on_many_deeper_random_models_equal_a_plain_loop(seed):
+    check_random_rounds(seed, size=2 + seed % 5, depth=3)
 
 
 def test_a_model_that_cannot_be_checked_says_so():
