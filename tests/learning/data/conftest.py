@@ -4,6 +4,8 @@ import types
 import pytest
 from data_support import SHARED
 
+from fedjax_core.learning.data._storage import memory_budget
+
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):
@@ -28,8 +30,9 @@ def container(monkeypatch):
     """Gives a function that limits the memory, as a container does."""
 
     def limit(size):
-        monkeypatch.setattr(
-            "proclimits.get_memory_budget", lambda: types.SimpleNamespace(limit=size)
-        )
+        budget = types.SimpleNamespace(limit=size)
+        monkeypatch.setattr("proclimits.get_memory_budget", lambda: budget)
+        memory_budget.cache_clear()
 
-    return limit
+    yield limit
+    memory_budget.cache_clear()

@@ -192,7 +192,7 @@ def test_a_ragged_tff_feature_is_named_and_can_be_dropped(tmp_path, ragged):
             tff,
             "UPDATE examples SET serialized_example_proto = ?",
             field(1, field(1, field(1, b"y") + field(2, field(3, field(1, b"\x01\x80"))))),
-            "not a tf.train.Example",
+            "'y' is damaged",
         ),
         (tff, "ALTER TABLE examples RENAME TO other", None, "neither TensorFlow Federated's"),
         (fedjax, "UPDATE federated_data SET num_examples = ?", 5, "declares 5 examples"),
@@ -287,7 +287,7 @@ def test_rows_without_values_count_towards_the_limit(tmp_path):
 def test_a_feature_for_each_of_very_many_classes_is_refused():
     table = {"id": np.arange(50_000), "y": np.zeros(50_000)}
 
-    with pytest.raises(ValueError, match="each class of column 'id'.* 10,000,000,000 bytes"):
+    with pytest.raises(ValueError, match=r"each class of column 'id'.* 10,000,000,000 bytes"):
         load(pa.table(table), label_column="y", class_columns="id")
 
 
