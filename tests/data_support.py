@@ -1,15 +1,18 @@
-"""Writes small files in other libraries' formats."""
+"""Writes small files in other libraries' formats, and shows what a command makes of them."""
 
 import contextlib
 import io
 import sqlite3
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import msgpack
 import numpy as np
 import pyarrow as pa
 from PIL import Image
+
+from fedjax_core.learning.__main__ import main
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -20,6 +23,14 @@ def plain(dataset):
         id: {name: column.tolist() for name, column in dataset.client(id).items()}
         for id in dataset.client_ids.tolist()
     }
+
+
+def simulated(*flags):
+    """The call of `simulate` that `fedjax-core train` makes."""
+    stop = mock.patch("fedjax_core.learning.simulate", side_effect=SystemExit)
+    with stop as simulate, contextlib.suppress(SystemExit):
+        main(["train", *map(str, flags)])
+    return simulate.call_args
 
 
 def varint(number):

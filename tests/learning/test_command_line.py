@@ -4,11 +4,13 @@ import re
 import struct
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
 import pytest
+from data_support import simulated
 from run_support import contents
 
 import fedjax_core as fc
@@ -70,6 +72,11 @@ def test_out_gets_the_run_and_the_same_command_extends_it(tmp_path, capsys):
         assert contents(folder)[name] == contents(tmp_path / "unbroken")[name]
     assert len(list(folder.glob("events.out.tfevents.*"))) == 1
 
+    changed = [*arguments, "--out", folder, "--client-lr", 1e-30, "--rounds", 6]
+    assert call([*changed, "--allow-changes"], capsys)[0] == call(changed, capsys)[0] == 0
+    before, after = read_history(tmp_path / "unbroken")[-1], read_history(folder)[-1]
+    assert (after["round"], after["eval/loss"]) == ("6", before["eval/loss"])
+
 
 @pytest.mark.parametrize("name", ["history.csv", "history.jsonl", "settings.json"])
 def test_files_that_are_not_ours_are_never_replaced(tmp_path, capsys, name):
@@ -79,10 +86,6 @@ def test_files_that_are_not_ours_are_never_replaced(tmp_path, capsys, name):
 
     assert status == 1 and "would be replaced" in error
     assert contents(tmp_path) == {name: b'{"mine": 1}\n'}
-
-
-class Built(Exception):
-    """Carries what the command would have simulated."""
 
 
 def traced(process, train):
@@ -128,15 +131,9 @@ SAME_IN_PYTHON = {
 
 
 @pytest.mark.parametrize("flags", SAME_IN_PYTHON)
-def test_flags_build_the_algorithm_that_python_would(flags, monkeypatch):
-    def intercept(process, train, **settings):
-        raise Built(process, train)
+def test_flags_build_the_algorithm_that_python_would(flags):
+    process, train = simulated(*QUICK[1:], *flags.split()).args
 
-    monkeypatch.setattr("fedjax_core.learning._commands._train.simulate", intercept)
-    with pytest.raises(Built) as caught:
-        main([*QUICK, *flags.split()])
-
-    process, train = caught.value.args
     assert traced(process, train) == traced(SAME_IN_PYTHON[flags](), train)
 
 
@@ -242,6 +239,165 @@ def test_a_sweep_gives_the_runs_of_train_and_the_best_rates(tmp_path, capsys):
     assert result["best"] == {"client_lr": best, "server_lr": 1}
 
 
+def regression(folder, columns, scale=1.0, noise=0.1):
+    """Flags for a table whose columns all measure one level, on which the label depends."""
+    random = np.random.default_rng(0)
+    level = random.normal(size=(200, 1))
+    x = level + noise * random.normal(size=(200, columns))
+    table = np.column_stack([np.arange(200) % 2, x, scale * (20 + 3 * level)])
+    header = ",".join(["site", *(f"m{i}" for i in range(columns)), "y"])
+    np.savetxt(folder / "t.csv", table, "%.5g", ",", header=header, comments="")
+    flags = "--client-column site --model linear_regression --rounds 18 --json"
+    return ["--data", folder / "t.csv", *flags.split()]
+
+
+@pytest.mark.parametrize(
+    ("columns", "scale", "flags"),
+    [
+        (16, 1, ""),
+        (400, 1e6, "--test-fraction 0.19"),  # Each client's last batch has one row.
+        *(
+            pytest.param(100, 1, f"--rounds 100 {flags}", marks=pytest.mark.slow)
+            for flags in [
+                *(f"--algorithm {x}" for x in ("fed_sgd", "scaffold", "fed_nova", "mime_lite")),
+                "--client-momentum 0.9 --client-lr-decay 0.99",
+            ]
+        ),
+    ],
+)
+def test_the_default_rates_converge_on_correlated_columns(tmp_path, capsys, columns, scale, flags):
+    arguments = ["train", *regression(tmp_path, columns, scale), *flags.split()]
+
+    status, out, error = call(arguments, capsys)
+
+    # The label's variance is 9, and its squared mean 400.
+    assert (status, error) == (0, "") and json.loads(out)["eval"]["loss"] < 0.3 * scale**2
+
+
+def test_the_default_rate_is_half_the_inverse_curvature_or_else_owes_nothing_to_the_data(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.full((10, 8), 5.0), y=np.arange(10.0) + 0.5)
+    flags = ["--data", tmp_path / "a.npz", "--clients", 2, "--model", "linear_regression"]
+    private = ["--aggregator", "gaussian_fixed(noise_multiplier=1, clip=1)"]
+
+    def run(folder, *more):
+        train = simulated(*flags, "--out", tmp_path / folder, *more).args[1]
+        settings = json.loads((tmp_path / folder / "settings.json").read_text())
+        return settings["client_lr"], settings["intercept_lr"], train.fitted
+
+    assert run("a") == (1 / 2 / (8 * 25), 0.1, ("the default learning rate",))
+    assert run("b", *private) == (0.062, 0.1, ())  # 1 / 2 / 8, rounded down.
+    assert run("c", "--client-lr", 0.3) == (0.3, None, ())
+
+
+def test_a_regression_of_the_first_release_resumes_at_its_own_default_rate(tmp_path, capsys):
+    arguments = ["train", *regression(tmp_path, 4), "--out", tmp_path / "run"]
+    call([*arguments, "--client-lr", 0.1], capsys)
+    settings = json.loads((tmp_path / "run/settings.json").read_text())
+    del settings["intercept_lr"]
+    (tmp_path / "run/settings.json").write_text(json.dumps(settings))
+
+    for rounds in (19, 20):
+        result = json.loads(call([*arguments, "--rounds", rounds], capsys)[1])
+        assert (result["rounds"], result["settings"]["client_lr"]) == (rounds, 0.1)
+
+
+def test_a_result_that_is_not_finite_is_printed_and_kept_but_fails(tmp_path, capsys):
+    flags = [*regression(tmp_path, 16), "--client-lr", 0.1]
+
+    status, out, error = call(["train", *flags, "--out", tmp_path / "run"], capsys)
+
+    assert status == 1 and "not finite" in error.splitlines()[-1]
+    assert json.loads(out)["eval"]["loss"] is None and len(read_history(tmp_path / "run")) == 18
+
+
+@pytest.mark.parametrize(("rates", "status", "best"), [([0.1], 1, None), ([0.1, 0.01], 0, 0.01)])
+def test_a_sweep_fails_if_no_rate_has_a_finite_result(tmp_path, capsys, rates, status, best):
+    arguments = ["sweep", *regression(tmp_path, 16), "--seeds", 1, "--client-lr", *rates]
+
+    found, out, error = call(arguments, capsys)
+
+    assert found == status and "not finite" in error
+    assert json.loads(out)["best"] == (best and {"client_lr": best, "server_lr": 1})
+
+
+OWN = """
+from fedjax_core import aggregators, learning
+from fedjax_core.aggregators import attacks
+
+ready = aggregators.MedianFactory()
+
+def trimmed(clients_per_round):
+    return aggregators.TrimmedMeanFactory(clients_per_round // 4)
+
+def halved(norm, inner):
+    return aggregators.clipping_factory(norm / 2, inner)
+
+def scaled(factor=2):
+    return attacks.Scaling(factor)
+
+def pulled(model, client_optimizer, server_optimizer, **options):
+    options["proximal_strength"] = 2.0
+    return learning.fed_prox(model, client_optimizer, server_optimizer, **options)
+"""
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    """A user's file, with the name of a module that is in use."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my rules").mkdir()
+    (tmp_path / "my rules/json.py").write_text(OWN)
+    return tmp_path / "my rules/json.py"
+
+
+@pytest.mark.parametrize(
+    ("flag", "text", "same"),
+    [
+        ("--aggregator", "{0}:ready", "--aggregator median"),
+        ("--aggregator", "{0}:trimmed", "--aggregator trimmed_mean(1)"),
+        ("--aggregator", "{0}:halved(norm=3) | {0}:ready", "--aggregator clipping(1.5)|median"),
+        ("--algorithm", "{0}:pulled", "--algorithm fed_prox --proximal-strength 2"),
+    ],
+)
+def test_a_users_own_object_stands_where_a_built_in_name_does(own, flag, text, same):
+    mine = simulated(*QUICK[1:], flag, text.format(own)).args
+
+    assert traced(*mine) == traced(*simulated(*QUICK[1:], *same.split()).args)
+
+
+def test_a_comparison_takes_own_stages_and_attacks_with_arguments(own, capsys):
+    np.save(updates := own.with_name("updates.npy"), [[1.0], [2.0], [3.0], [1.0]])
+    flags = ["--quick", "--updates", updates, "--attacker-ids", 3, "--seeds", 1, "--json"]
+    grid = ["--aggregator", f"{own}:halved(20) | mean", "--attack", f"{own}:scaled(50)"]
+
+    (cell,) = json.loads(call(["compare", *flags, *grid], capsys)[1])["cells"]
+
+    # The honest mean is 2, and the attacker's update is clipped to 10.
+    assert cell["error"] == pytest.approx(((1 + 2 + 3 + 10) / 4 - 2) / 2)
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "variable", "bound"),
+    [
+        ("127.0.0.1:7", "", "127.0.0.1:7"),
+        ("[::1]:7", "", "[::1]:7"),
+        ("localhost:7", "", "127.0.0.1:7"),
+        ("node0.invalid:7", "", "[::]:7"),
+        ("node0.invalid:7", "127.0.0.1:8", "127.0.0.1:8"),
+        ("127.0.0.1:7", "127.0.0.1:8", "127.0.0.1:8"),
+    ],
+)
+def test_process_0_never_binds_to_a_name(coordinator, variable, bound, monkeypatch, capsys):
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", variable)
+    monkeypatch.setattr(jax.distributed, "initialize", join := mock.Mock(side_effect=SystemExit))
+    hosts = ["--coordinator", coordinator, "--num-processes", 2, "--process-id", 0]
+
+    error = call(["train", *hosts], capsys)[2]
+
+    assert join.call_args.kwargs["coordinator_bind_address"] == bound
+    assert ("every interface" in error) == (bound == "[::]:7")
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -251,6 +407,19 @@ def test_a_sweep_gives_the_runs_of_train_and_the_best_rates(tmp_path, capsys):
         (["train", "--rounds", 0], "--rounds"),
         (["train", "--rounds", "many"], "'many'"),
         (["train", "--client-lr", "nan"], "--client-lr"),
+        (["train", "--client-lr", 1e300], "float32's range"),
+        (["train", "--server-lr", 1e-300], "float32's range"),
+        (["train", "--algorithm", "fed_prox", "--proximal-strength", "nan"], "--proximal-strength"),
+        (["train", "--rounds", 2 * 10**9], "at most 100,000,000"),
+        (["train", "--epochs", 10**9], "--epochs"),
+        (["train", "--local-steps", 10**9], "--local-steps"),
+        (["train", "--personalize-epochs", 10**9], "--personalize-epochs"),
+        (["train", "--hidden", 10**9], "--hidden"),
+        (["train", "--intercept-lr", 1], "It is for: linear_regression"),
+        (["train", "--algorithm", "fed_best"], "'fed_avg'"),
+        (["train", "--algorithm", "builtins:dict"], "dict"),
+        (["train", "--aggregator", "absent.py:rule"], "Cannot load `absent.py:rule`"),
+        (["train", "--aggregator", "clipping(1) | math:pi"], "makes no aggregation factory"),
         (["train", "--model", "oracle"], "'oracle'"),
         (["train", "--seed", -1], "--seed"),
         (["train", "--data", "no/such/folder"], "no/such/folder"),
