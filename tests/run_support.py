@@ -67,6 +67,7 @@ def assert_same_run(run, unbroken):
     assert run.history == unbroken.history
     assert jax.tree.structure(run.state) == jax.tree.structure(unbroken.state)
     assert bits(run.state) == bits(unbroken.state)
+    assert run.cohorts == unbroken.cohorts
     assert run.privacy == unbroken.privacy
 
 

@@ -20,8 +20,9 @@ from fedjax_core._util._text import printable
 from fedjax_core._util._trees import is_key
 
 from ..models._model import Model, ModelWeights, as_weights
-from ._identity import describe_leaves, leaf_differences
-from ._records import Record, blank_if_untrained, decode, encode
+from ._changes import leaf_differences
+from ._identity import describe_leaves
+from ._records import Record, blank_if_untrained, decode, encode, flatten
 from ._samplers import Cohorts
 
 _FORMAT, _VERSION = "fedjax-core checkpoint", 2
@@ -53,6 +54,14 @@ def is_writer() -> bool:
 
 class DamagedError(ValueError):
     """A file that no release could read, as opposed to one that needs a newer release."""
+
+
+class Change(NamedTuple):
+    """A difference that `allow_changes` let through, after so many rounds."""
+
+    round: int
+    text: str
+    is_of_training: bool
 
 
 class Checkpoint(NamedTuple):
@@ -206,24 +215,38 @@ def _read(path: Path) -> Checkpoint:
 
 def _parse(header: dict[str, Any], content: dict[str, Any]) -> Checkpoint:
     records = [decode(line) for line in _unpack(content["history"]).splitlines()]
-    cohorts = None
+    if not 0 < len(records) == header["round"]:
+        raise ValueError("its history does not have its rounds")
+    for number, record in enumerate(records, 1):
+        if record["round"] != number or any(isinstance(x, str) for _, x in flatten(record)):
+            raise ValueError(f"its history has other things than numbers in round {number}")
+    cohorts, best = None, content.get("best", [])
     if header["version"] == 1:
         records, identity = list(map(blank_if_untrained, records)), header["identity"]
-        evaluations = [""] * ("eval_data" in identity)
         header |= {"state": identity["state"], "changes": [], "best": None}
-        header["evaluations"] = evaluations
+        header["evaluations"] = [""] if "eval_data" in identity else []
     else:
         cohorts = _parse_cohorts(content, header["unknown_cohorts"], len(records))
+    _check_header(header, len(content["state"]), len(best))
+    weights = ModelWeights(*content["weights"]) if content["weights"] else None
+    return Checkpoint(header, records, content["state"], weights, best, cohorts)
+
+
+def _check_header(header: dict[str, Any], state_leaves: int, best_leaves: int) -> None:
     for name, kind in _HEADER_TYPES.items():
         if not isinstance(header[name], kind):
             raise TypeError(f"its `{name}` is a {type(header[name]).__name__}")
+    header["changes"] = [
+        Change(int(number), printable(text), bool(is_of_training))
+        for number, text, is_of_training in header["changes"]
+    ]
     if not re.fullmatch("[0-9a-f]{16}", header["name"]):  # It goes into the name of a log.
         raise ValueError("its `name` is not 16 hexadecimal digits")
-    numbers = [record["round"] for record in records]
-    if not 0 < len(records) == header["round"] or numbers != list(range(1, len(records) + 1)):
-        raise ValueError("its history does not have its rounds")
-    weights = ModelWeights(*content["weights"]) if content["weights"] else None
-    return Checkpoint(header, records, content["state"], weights, content.get("best", []), cohorts)
+    best = header["best"] or {}
+    if not 0 < best.get("round", 1) <= header["round"]:
+        raise ValueError("its best round is none of its rounds")
+    if len(header["state"]) > state_leaves or len(best.get("leaves", ())) > best_leaves:
+        raise ValueError("it lacks some of its arrays")
 
 
 def _parse_cohorts(content: dict[str, Any], unknown: int, rounds: int) -> Cohorts:

@@ -22,8 +22,7 @@ import numpy as np
 from fedjax_core._util._files import occupied
 
 from ..models._model import ModelWeights
-from ._accounting import Ledger as EpsilonTracker
-from ._accounting import restate_epsilons
+from ._accounting import EpsilonTracker, restate_epsilons
 from ._checkpoints import is_writer
 from ._history import History
 from ._identity import Identity
@@ -211,10 +210,8 @@ def _resume(plan: Plan, position: Position, checkpointer: Checkpointer) -> None:
     if done < plan.rounds:  # The old last round was evaluated only because it was the last.
         is_stale = not is_due(done, saved["eval_every"]) and not is_due(done, plan.eval_every)
     else:
-        is_changed = any(x.round == done and not x.is_of_training for x in position.changes)
-        is_stale = bool(plan.evaluation) and (
-            is_changed or saved["evaluations"] != now["evaluations"]
-        )
+        is_changed = position.is_remeasured or saved["evaluations"] != now["evaluations"]
+        is_stale = is_changed and plan.evaluation is not None
     if is_stale:
         position.records[-1].pop("eval", None)
     everywhere = saved["accounting"] != now["accounting"]
@@ -276,7 +273,7 @@ class _Loop:
         if plan.is_evaluated(position.round):
             self._evaluate_last_round()
         is_measured = plan.keep_best and plan.keep_best.is_in(position.records[-1])
-        if is_measured and is_due(position.round, plan.best_every):
+        if is_measured and is_due(position.round, plan.best_every) and not position.is_remeasured:
             _consider_for_best(plan, position, self._copy_weights)
         if plan.patience:  # It starts afresh after a change.
             since = max((change.round for change in position.changes), default=0)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedjax_core._util._text import printable
 
@@ -18,11 +18,25 @@ _GROWTH = 100
 # A loss can explode within round 1. From this size, it is worth measuring where it began.
 _LARGE_LOSS = 50
 _MOST_SHOWN = 6
-CHECK_RATES = "Check the learning rates, and that the loss is defined for every example."
-CHECK_DATA = (
+_CHECK_RATES = "Check the learning rates, and that the loss is defined for every example."
+_CHECK_DATA = (
     "The likely cause is the data: labels outside the model's classes, or values that are not "
     "finite."
 )
+
+
+class Advice(NamedTuple):
+    """What to tell the user of a number that is not finite, by where it arose."""
+
+    training: str = _CHECK_RATES
+    evaluation: str = _CHECK_RATES
+
+    @classmethod
+    def for_data(cls, is_train_bad: bool, is_eval_bad: bool) -> "Advice":
+        return cls(*(_CHECK_DATA if x else _CHECK_RATES for x in (is_train_bad, is_eval_bad)))
+
+
+_USUAL_ADVICE = Advice()
 
 
 def progress_bar(unit: str = "round", **settings: Any) -> Any:
@@ -39,7 +53,7 @@ class Progress:
       warning: What it has warned of, if anything.
     """
 
-    def __init__(self, rounds: int, has_bar: bool, advice: str) -> None:
+    def __init__(self, rounds: int, has_bar: bool, advice: Advice) -> None:
         self._rounds, self._has_bar, self._advice = rounds, has_bar, advice
         self._bar: Any = None
         self._shown: dict[str, str] = {}
@@ -71,14 +85,16 @@ class Progress:
 
 
 def problems(
-    records: Sequence[Record], advice: str = CHECK_RATES, initial_loss: InitialLoss | None = None
+    records: Sequence[Record],
+    advice: Advice = _USUAL_ADVICE,
+    initial_loss: InitialLoss | None = None,
 ) -> Iterator[str]:
-    """What to warn of at the end of a run. `advice` names the likely cause of NaN and Inf."""
+    """What to warn of at the end of a run."""
     if diverged := divergence(records, advice, initial_loss):
         yield diverged
     trained = [record for record in records if "train" in record and "skipped" in record]
     if rejected := sum(training_metric(record, "rejected_clients") or 0 for record in trained):
-        yield f"{rejected} client updates held NaN or Inf and were rejected. {advice}"
+        yield f"{rejected} client updates held NaN or Inf and were rejected. {advice.training}"
     if skipped := sum(record["skipped"] == 1 for record in trained):
         yield (
             f"{skipped} of {len(records)} rounds left the model unchanged, because the aggregate "
@@ -87,7 +103,9 @@ def problems(
 
 
 def divergence(
-    records: Sequence[Record], advice: str = CHECK_RATES, initial_loss: InitialLoss | None = None
+    records: Sequence[Record],
+    advice: Advice = _USUAL_ADVICE,
+    initial_loss: InitialLoss | None = None,
 ) -> str | None:
     """A sentence, if a loss has exploded or is not finite."""
     first: dict[str, float] = {}
@@ -118,12 +136,13 @@ def losses(record: Record) -> Iterator[tuple[str, float]]:
     return ((path, x) for path, x in found if path.endswith("loss") and isinstance(x, float))
 
 
-def _lost_loss(records: Sequence[Record], advice: str) -> str | None:
+def _lost_loss(records: Sequence[Record], advice: Advice) -> str | None:
     for record in records:
         for path, loss in losses(record):
             if not math.isfinite(loss):
                 problem = f"`{printable(path)}` is not finite in round {record['round']}"
-                return f"{problem}: it is {loss}. {advice}".rstrip()
+                cure = advice.evaluation if path.startswith("eval/") else advice.training
+                return f"{problem}: it is {loss}. {cure}".rstrip()
     return None
 
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
+import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,19 +12,13 @@ import numpy as np
 from fedjax_core._util._text import printable
 
 from ..models._model import as_weights
-from ._checkpoints import Checkpoint, CheckpointFolder, is_writer, on_device
+from ._checkpoints import Change, Checkpoint, CheckpointFolder, is_writer, on_device
 from ._identity import Identity, describe_leaves
 from ._records import Record
 from ._samplers import Cohorts, CohortSource
 from ._watching import Best, Criterion, weights_of
 
-
-class Change(NamedTuple):
-    """A difference that `allow_changes` let through, after so many rounds."""
-
-    round: int
-    text: str
-    is_of_training: bool
+_NO_EFFECT = ", which has no effect on a saved state"
 
 
 @dataclasses.dataclass
@@ -47,6 +42,11 @@ class Position:
     @property
     def round(self) -> int:
         return len(self.records)
+
+    @property
+    def is_remeasured(self) -> bool:
+        """Whether the way of measuring the run has changed since its newest round."""
+        return any(x.round == self.round and not x.is_of_training for x in self.changes)
 
 
 class Checkpointer:
@@ -120,10 +120,7 @@ class Checkpointer:
                 f"to round {rounds}. Allow at least {done} `rounds` (and a `target_epsilon` that "
                 "covers them), or choose another folder."
             )
-        position.changes = [
-            Change(int(number), printable(str(text)), bool(is_of_training))
-            for number, text, is_of_training in header["changes"]
-        ]
+        position.changes = header["changes"]
         cohorts = checkpoint.cohorts or _drawn_again(header, self._source)
         changes, obstacle = self._changed_settings(checkpoint, cohorts, position, allow_changes)
         changes += self._changed_cohorts(checkpoint, cohorts, position.changes + changes)
@@ -138,6 +135,9 @@ class Checkpointer:
                 "another folder."
             )
 
+        for change in changes:
+            if change.text.endswith(_NO_EFFECT):
+                warnings.warn(f"In this call, {change.text}.", RuntimeWarning, stacklevel=2)
         self._source.resume(cohorts)
         position.changes += changes
         position.best = self._saved_best(checkpoint, position.state, changes)
@@ -161,13 +161,13 @@ class Checkpointer:
             () if cohorts.unknown else checkpoint.records,
             allow_changes=bool(allow_changes),
         )
-        kept = [f"{text}, but a resume goes on from the saved state" for text in found.initial]
+        kept = [text.rstrip(".") + _NO_EFFECT for text in found.initial]
         texts = [*found.layout, *found.training, *kept]
         changes = [Change(done, text.rstrip("."), True) for text in texts]
         changes += [Change(done, text.rstrip("."), False) for text in found.evaluation]
         if found.layout:
             return changes, "Its state does not fit this process. "
-        if getattr(self._process, "_has_tables", False) and not cohorts.is_of(source.data):
+        if getattr(self._process, "needs_population", False) and not cohorts.is_of(source.data):
             return changes, "Its state has a row for each client, and the clients may be others. "
         return changes, ""
 
@@ -191,7 +191,7 @@ class Checkpointer:
         if not any(map(criterion.is_in, checkpoint.records[:-1])):
             return []
         before, now = (x and dataclasses.astuple(x) for x in (saved, criterion))
-        text = f"`keep_best` was {before}, and is now {now}, so it misses the earlier rounds"
+        text = printable(f"`keep_best` was {before}, and is now {now}, which misses earlier rounds")
         return [Change(len(checkpoint.records), text, False)]
 
     def _saved_best(self, checkpoint: Checkpoint, state: Any, new: list[Change]) -> Best | None:

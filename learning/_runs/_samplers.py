@@ -77,9 +77,14 @@ class Sampler:
     ) -> PrivacyAccountant:
         """The privacy analysis that fits these cohorts. By default there is none.
 
-        A sampler that never looks at the clients' examples, their sizes or the training can
-        return `PrivacyAccountant(aggregator, sampling_rate=1.0)`, which takes no credit for
+        If no client's turns depend on any examples, on the training or on which other clients
+        exist, `PrivacyAccountant(aggregator, sampling_rate=1.0)` holds, which takes no credit for
         sampling. The library cannot check that an analysis fits.
+
+        Args:
+          aggregator: What to hand to `PrivacyAccountant` as its first argument.
+          population: The number of clients.
+          clients_per_round: As it was given to `simulate`, or `None`.
         """
         raise _no_epsilon(f"{self!r} does not say which analysis fits it, in `accountant`")
 

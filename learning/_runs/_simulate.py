@@ -15,19 +15,17 @@ import numpy as np
 import fedjax_core as fc
 from fedjax_core._util._checks import MAX_SEED, check_flags, check_instance, check_integer
 from fedjax_core._util._files import check_folder
+from fedjax_core._util._tracebacks import user_frames
 from fedjax_core._util._trees import is_key
 
-from .._evaluation import evaluate
-from .._evaluation._matching import check_eval_data
+from .._evaluation import check_eval_data, check_training_data, evaluate
 from .._round._compose import LearningProcess
-from .._round._leaks import check_only_aggregator_learns
 from ..data import FederatedDataset
-from . import _sampling
-from ._accounting import Ledger, warn_of_other_divisors
+from ._accounting import EpsilonTracker, warn_of_other_divisors
 from ._checkpoints import is_writer
 from ._logs import DEFAULT_FORMATS, check_formats
 from ._loop import Plan, Run, drive
-from ._progress import CHECK_DATA, CHECK_RATES, Progress, problems
+from ._progress import Advice, Progress, problems
 from ._samplers import CohortSource, Sampling
 from ._watching import (
     Callback,
@@ -39,6 +37,7 @@ from ._watching import (
     argument_name,
     best_criterion,
     by_name,
+    check_interval,
     copy_of,
     takes,
 )
@@ -49,6 +48,7 @@ _GIVEN_STATE = (
 )
 
 
+@user_frames
 def simulate(
     process: LearningProcess | fc.IterativeProcess,
     train: FederatedDataset,
@@ -128,11 +128,11 @@ def simulate(
     seed = check_integer("seed", seed, 0, MAX_SEED)
     source = CohortSource(train, clients_per_round, sampling, seed, client_dropout)
     evaluated = by_name(eval_data)
-    eval_every = _check_interval("eval_every", eval_every, "eval_data", eval_data)
+    eval_every = check_interval("eval_every", eval_every, "eval_data", eval_data)
     criterion = None if keep_best is None else best_criterion(keep_best)
     if criterion and criterion.is_on_evaluation:
-        eval_every = _check_interval("keep_best", eval_every or 1, "eval_data", eval_data)
-    saves = _check_interval("checkpoint_every", checkpoint_every, "checkpoint_dir", checkpoint_dir)
+        eval_every = check_interval("keep_best", eval_every or 1, "eval_data", eval_data)
+    saves = check_interval("checkpoint_every", checkpoint_every, "checkpoint_dir", checkpoint_dir)
     formats = check_formats(log_formats)
     if log_dir is None and formats != DEFAULT_FORMATS:
         raise ValueError("`log_formats` needs `log_dir`.")
@@ -161,28 +161,20 @@ def simulate(
         plan.state = initialize()
         if initial_state is not None:
             plan.state = _given_state(process, initial_state, plan.state, delta is not None)
-        old = _sampling.Sampler(
-            train,
-            clients_per_round,
-            sampling if isinstance(sampling, str) else lambda *_: [],
-            seed,
-            client_dropout,
-        )
         if delta is not None:
             _check_choices_are_private(plan)
             budget = delta, target_epsilon, hypothetical_population
-            plan.tracker = Ledger(process._parts.aggregator, old, rounds, *budget)
-            check_only_aggregator_learns(process._parts, plan.state, source.first_cohort())
+            plan.tracker = EpsilonTracker(process, plan.state, source, rounds, *budget)
             plan.rounds = plan.tracker.last_round
         source.check_rounds(plan.rounds)
-        advice = ""
+        advice = Advice("", "")
         if isinstance(process, LearningProcess):
-            warn_of_other_divisors(process._parts.aggregator, old)
-            has_bad_data = False
+            is_eval_bad = False
             for name, data in evaluated.items():
                 if isinstance(data, FederatedDataset):
-                    has_bad_data |= bool(check_eval_data(train, data))
-            advice = CHECK_DATA if has_bad_data else CHECK_RATES
+                    is_eval_bad |= check_eval_data(train, data, process.model, argument_name(name))
+            advice = Advice.for_data(check_training_data(process, train), is_eval_bad)
+        warn_of_other_divisors(process, plan.state, source)
         if eval_data is not None:
             plan.evaluation = Evaluation(eval_data, eval_every, process, source)
 
@@ -193,20 +185,20 @@ def simulate(
         initial_loss = functools.partial(_initial_loss, plan, run, first_state)
         for problem in problems(run.history, advice, initial_loss):
             if problem != shown.warning:
-                warnings.warn(problem, RuntimeWarning, stacklevel=2)
+                warnings.warn(problem, RuntimeWarning, stacklevel=3)
     if run.privacy and initial_state is not None:
         return dataclasses.replace(run, privacy=f"{run.privacy}\n{_GIVEN_STATE}")
     return run
 
 
 def _check_process(process: Any) -> None:
-    if not {"initialize", "next"} <= set(dir(process)):
+    if isinstance(process, LearningProcess):
+        return
+    if not isinstance(process, fc.IterativeProcess):
         raise TypeError(
             "`process` must be a LearningProcess or an fc.IterativeProcess, but got a "
             f"{type(process).__name__}."
         )
-    if isinstance(process, LearningProcess) or not isinstance(process, fc.IterativeProcess):
-        return
     signature = process.next.type_signature
     is_pair = isinstance(signature.result, fc.StructType) and len(signature.result) == 2
     is_state_alone = process.state_type.is_assignable_from(signature.result)
@@ -215,12 +207,6 @@ def _check_process(process: Any) -> None:
             "`simulate` needs a process whose `next(state, cohort)` gives `(state, metrics)`, but "
             f"this one is {str(signature)[:500]}. If there are no metrics, return `state, ()`."
         )
-
-
-def _check_interval(name: str, every: int | None, needed: str, given: Any) -> int | None:
-    if every is not None and given is None:
-        raise ValueError(f"`{name}` needs `{needed}`.")
-    return None if every is None else check_integer(name, every, 1)
 
 
 def _check_folder(name: str, folder: Any) -> Any:
@@ -236,7 +222,8 @@ def _seeded_initialize(process: Any, seed: int) -> Callable[[], Any]:
 
 def _given_state(process: Any, given: Any, fresh: Any, is_accounted: bool) -> Any:
     """A copy of the user's state, in the types and the containers of the process's own."""
-    like = getattr(process, "state_type", None) or fc.at_server(fc.type_of(fresh))
+    is_learning = isinstance(process, LearningProcess)
+    like = fc.at_server(fc.type_of(fresh)) if is_learning else process.state_type
 
     def simulate(initial_state: fc.Value) -> fc.Value:  # An error shows these names.
         return initial_state
@@ -246,7 +233,7 @@ def _given_state(process: Any, given: Any, fresh: Any, is_accounted: bool) -> An
         return state
     # The mechanism's state holds its noise scale, and shows whether it has released anything.
     pair = [state, fresh]
-    if isinstance(process, LearningProcess):
+    if is_learning:
         pair = [(x["round"], x["aggregator"]) for x in pair]
     leaves = zip(*map(jax.tree.leaves, pair), strict=True)
     if not all(is_key(a) or np.array_equal(a, b) for a, b in leaves):

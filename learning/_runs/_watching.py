@@ -15,8 +15,7 @@ from jax.experimental import multihost_utils
 from fedjax_core._util._checks import check_at_least_zero, check_instance, check_integer
 from fedjax_core._util._text import printable
 
-from .._evaluation import evaluator
-from .._evaluation._client_metrics import direction
+from .._evaluation import direction, evaluator
 from ..data import FederatedDataset
 from ._records import Record, flatten, training_metric
 from ._samplers import CohortSource
@@ -34,6 +33,13 @@ def copy_of(state: Any) -> Any:
 
 def is_due(round_number: int, every: int | None) -> bool:
     return every is not None and round_number % every == 0
+
+
+def check_interval(name: str, every: int | None, needed: str, given: Any) -> int | None:
+    """Checks a number of rounds that has a meaning only if the argument `needed` is given."""
+    if every is not None and given is None:
+        raise ValueError(f"`{name}` needs `{needed}`.")
+    return None if every is None else check_integer(name, every, 1)
 
 
 def weights_of(process: Any, state: Any) -> Any:
