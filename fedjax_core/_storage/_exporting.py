@@ -6,20 +6,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._language._local import LocalFunction, placeholders, wide_enough_for
 from .._types._analysis import is_64_bit, leaves_of, tensors_of
 from .._types._types import SequenceType, StructType, Type
+from .._util._trees import is_key
 from .._values._conversion import split_leaves
 from .._xla._cpu import rewrite_for_cpu
+from .._xla._jaxprs import Traced, trace
 from .._xla._loops import NeedsStaticLoop, loop_style
+from .._xla._traces import same_operations
 from ._archive import Json, Writer
-from ._comparisons import refusing_open_comparisons
 from ._programs import write_program
 from ._sequences import flatten_rows, is_shuffled, plain_rows, size_carrier, unflatten_rows
-from ._sizes import Sizes, Symbols
+from ._sizes import Sizes, Symbols, refusing_open_questions
 
 _INDEX = jax.ShapeDtypeStruct((), jnp.int32)
+# The sizes at which a program is compared with its function. Sequences get more rows than most
+# batches have, because a shorter bound may rightly shorten a batch, and so change the rounding.
+_TRIAL_SIZES, _TRIAL_ROWS = (1, 5), 257
 _CALLS_BACK = (
     "it calls back into Python, or has another side effect",
     "Remove jax.debug.print, callbacks, and calls of computations that have run-time checks.",
@@ -42,9 +48,11 @@ class Lazy(NamedTuple):
 
 
 class _Trace(NamedTuple):
-    closed: Any
+    traced: Traced
     shapes: list[Any]
     results: list[Lazy | None]
+    function: Callable[..., list[Any]]  # What was traced, from flat arrays to flat arrays.
+    style: str  # Of its loops.
 
 
 def write_function(
@@ -55,23 +63,25 @@ def write_function(
     if any(tensor.shape is None for tensor in tensors_of(function.parameters)):
         raise _refusal(function, "a parameter's rank is unknown", "Declare its shape.")
     with wide_enough_for(signature):
-        trace = _trace_for_any_size(function, arguments, symbols)
-        if any(isinstance(x, jax.core.Tracer) for x in trace.closed.consts):
+        written = _trace_for_any_size(function, arguments, symbols)
+        if any(isinstance(x, jax.core.Tracer) for x in written.traced.closed.consts):
             fix = "Save outside the transformation, or make the value an argument."
             raise _refusal(function, "it captured a value that is traced by jit, grad or vmap", fix)
-        if trace.closed.effects:
+        if written.traced.closed.effects:
             raise _refusal(function, *_CALLS_BACK)
         needs_x64 = any(is_64_bit(tensor.dtype) for tensor in tensors_of(signature))
         try:
-            spec = _write_trace(trace, needs_x64, writer)
-            pairs = zip(leaves_of(function.result_type), trace.results, strict=True)
+            spec = _write_trace(written, needs_x64, writer)
+            pairs = zip(leaves_of(function.result_type), written.results, strict=True)
             views = [lazy and _write_view(leaf, lazy, writer) for leaf, lazy in pairs]
         except (NotImplementedError, ValueError, TypeError) as error:
-            if "pure_callback" in str(trace.closed):  # It has no effect to be known by.
+            if "pure_callback" in str(written.traced.closed):  # It has no effect to be known by.
                 raise _refusal(function, *_CALLS_BACK) from error
             raise _refusal(function, "JAX cannot export it", str(error)) from error
+        if not any([*arguments, *written.results]):
+            _check_against_original(function, written)
     takes_view = [lazy is not None for lazy in arguments]
-    return {**spec, "takes_view": takes_view, "views": views}, trace.results
+    return {**spec, "takes_view": takes_view, "views": views}, written.results
 
 
 def _refusal(function: LocalFunction, reason: str, fix: str) -> TypeError:
@@ -85,7 +95,7 @@ def _trace_for_any_size(
     style = "dynamic"
     while True:
         try:
-            with loop_style(style), refusing_open_comparisons():
+            with loop_style(style), refusing_open_questions(symbols):
                 return _trace(function, arguments, sizes)
         except Exception as error:
             if isinstance(error, NeedsStaticLoop) and style == "dynamic":
@@ -124,7 +134,7 @@ def _trace(function: LocalFunction, arguments: list[Lazy | None], sizes: Sizes) 
                 outputs += [*map(size_carrier, symbols), *held]
         return outputs
 
-    return _Trace(jax.make_jaxpr(flat)(*shapes), shapes, results)
+    return _Trace(trace(flat, *shapes), shapes, list(results), flat, loop_style.value)
 
 
 def _shapes(leaf: Type, lazy: Lazy | None, sizes: Iterator[Any]) -> list[Any]:
@@ -143,8 +153,54 @@ def _unflatten(leaf: Type, lazy: Lazy | None, arrays: Iterator[Any]) -> Any:
     return unflatten_rows(leaf.element, arrays) if isinstance(leaf, SequenceType) else next(arrays)
 
 
-def _write_trace(trace: _Trace, needs_x64: bool, writer: Writer) -> Json:
-    closed = rewrite_for_cpu(trace.closed)
+def _check_against_original(function: LocalFunction, written: _Trace) -> None:
+    """Notices what no symbol can, such as `type(n) is int` or a use of `max_length`."""
+    rows = {x.shape[0] for x in written.shapes if x.shape[1:] == (0,)}  # The bounds' carriers.
+
+    def shapes_for(size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        def fixed(n: Any) -> int:
+            return n if isinstance(n, int) else _TRIAL_ROWS if n in rows else size
+
+        return tuple(x.update(shape=tuple(map(fixed, x.shape))) for x in written.shapes)
+
+    for shapes in dict.fromkeys(map(shapes_for, _TRIAL_SIZES)):
+        try:
+            with loop_style(written.style):
+                original = trace(written.function, *shapes)
+        except Exception:  # It does not take these sizes, so there is nothing to differ from.
+            continue
+        if same_operations(original, written.traced):
+            continue
+        arrays = list(map(_sample, shapes))
+        program = jax.export.export(jax.jit(written.traced.__call__))(*written.shapes)
+        if not all(map(_is_close, program.call(*arrays), jax.jit(original.__call__)(*arrays))):
+            reason = "it computes something else when its sizes are unknown"
+            fix = "Declare each size in place of `?`, and do not compute with `max_length`."
+            raise _refusal(function, reason, fix)
+
+
+def _sample(like: jax.ShapeDtypeStruct) -> Any:
+    if is_key(like):
+        return jnp.zeros(like.shape, like.dtype)
+    values = np.random.default_rng(0).uniform(size=like.shape)
+    # An integer may be a length, which should not be 0.
+    return np.asarray(
+        values if jnp.issubdtype(like.dtype, jnp.inexact) else 1 + 2 * values, like.dtype
+    )
+
+
+def _is_close(a: Any, b: Any) -> bool:
+    a, b = (jax.random.key_data(x) if is_key(x) else x for x in (a, b))
+    if a.shape != b.shape or not jnp.issubdtype(b.dtype, jnp.inexact):
+        return np.array_equal(a, b)
+    tolerance = float(jnp.finfo(b.dtype).eps) ** 0.5
+    a, b = np.asarray(a, complex), np.asarray(b, complex)
+    scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+    return np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def _write_trace(written: _Trace, needs_x64: bool, writer: Writer) -> Json:
+    closed = rewrite_for_cpu(written.traced.closed)
     jaxpr, consts = closed.jaxpr, list(closed.consts)
     # A 64-bit array can be an argument only where the caller is sure to have x64 on.
     passed = [i for i, x in enumerate(consts) if needs_x64 or not is_64_bit(_shape_of(x).dtype)]
@@ -162,7 +218,7 @@ def _write_trace(trace: _Trace, needs_x64: bool, writer: Writer) -> Json:
         return [outputs[i] for i in computed]
 
     return {
-        "program": write_program(program, [*map(_shape_of, captured), *trace.shapes], writer),
+        "program": write_program(program, [*map(_shape_of, captured), *written.shapes], writer),
         "captured": [writer.array(x) for x in captured],
         "outputs": [positions[id(var)] for var in jaxpr.outvars],
     }

@@ -1,4 +1,7 @@
 import dataclasses
+import functools
+import numbers
+import operator
 import subprocess
 import sys
 from typing import Any
@@ -203,6 +206,76 @@ def test_what_cannot_be_stored_is_refused_when_saving(tmp_path, function, types,
     with pytest.raises(TypeError, match=message):
         fc.save(computation, tmp_path / "f")
     assert not list(tmp_path.iterdir())
+
+
+def has_few(x):
+    try:
+        return len(x) < 3
+    except TypeError:
+        return False
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: x.shape[0] - 1,
+        lambda x: not x.shape[0] // 500,
+        lambda x: x.shape[0] == 1000,
+        lambda x: x.shape[0] == 1000.0,
+        lambda x: operator.eq(1000, x.shape[0]),
+        lambda x: np.array_equal(x.shape, [1000]),
+        lambda x: x.shape[0] in (64, 128),
+        lambda x: x.shape[0] in range(64, 128),
+        lambda x: x.shape[0] in {64, 128},
+        lambda x: {(1000,): True}.get(x.shape),
+        lambda x: x.shape.count(1000),
+        lambda x: all(n - 1000 for n in x.shape),
+        lambda x: f"{x.shape[0]}" == "1000",
+        lambda x: isinstance(x.shape[0], int) and x.shape[0] > 1000,
+        lambda x: isinstance(x.shape[0], numbers.Integral) and x.shape[0] > 1000,
+        lambda x: type(x.shape[0]) is int,
+        has_few,
+    ],
+)
+def test_a_branch_on_an_unknown_size_is_refused(tmp_path, test):
+    def scaled(x):
+        return x.sum() * (10 if test(x) else 1)
+
+    for function in (scaled, lambda x: jax.jit(scaled)(x)):
+        with pytest.raises(TypeError, match="Declare each size"):
+            fc.save(fc.local_computation(function, "float32[?]"), tmp_path / "f")
+
+
+@pytest.mark.parametrize(
+    "function", [lambda xs: xs.max_length or 0, lambda xs: int(xs.padded()[1].shape == (1000,))]
+)
+def test_a_result_that_python_takes_from_a_sequences_bound_is_refused(tmp_path, function):
+    with pytest.raises(TypeError, match="Declare each size"):
+        fc.save(fc.local_computation(function, "float32*"), tmp_path / "f")
+
+
+def test_an_unknown_size_serves_in_arithmetic_and_shapes(reloaded):
+    def statistics(x):
+        n = x.shape[0]
+        assert n and n != -1 and f"{x.shape}"
+        flat = x.reshape(np.prod(x.shape))
+        return flat.sum() / n, jnp.sqrt(n), jnp.minimum(n, 3), jnp.arange(n) @ x, x[-1, 0]
+
+    loaded = reloaded(fc.local_computation(statistics, "float32[?,2]"))
+
+    assert plain(loaded(np.ones((4, 2)))) == [2, 2, 3, [6, 6], 1]
+
+
+@pytest.mark.slow
+def test_a_flax_network_is_saved_for_any_batch_size(reloaded):
+    nn = pytest.importorskip("flax.linen")
+    layers = nn.Conv(2, (3,)), nn.LayerNorm(), nn.MultiHeadAttention(1), nn.Dense(2), nn.softmax
+    network, x = nn.Sequential(layers), np.arange(24, dtype=np.float32).reshape(3, 4, 2)
+    predict = functools.partial(network.apply, jax.jit(network.init)(jax.random.key(0), x))
+
+    loaded = reloaded(fc.local_computation(lambda x: predict(x), "float32[?,4,2]"))
+
+    np.testing.assert_allclose(loaded(x), jax.jit(predict)(x), atol=1e-5)
 
 
 @pytest.mark.parametrize(
