@@ -18,6 +18,7 @@ from .._types._analysis import (
     tensors_of,
 )
 from .._types._types import CLIENTS, FunctionType, StructType, TensorType, Type, at_server
+from .._util._text import printable
 from .._values._checks import raise_failures
 from ._folds import Sum
 from ._nodes import Aggregation, Collect, Local, Move, Node, Parameter, Ref, Var
@@ -203,7 +204,7 @@ class Printer:
         if ref.vars and _shape_key(ref) in self._names:
             return self._names[_shape_key(ref)]
         assert isinstance(struct, StructType)
-        labels = ("" if name is None else f"{name}=" for name in struct.names)
+        labels = ("" if name is None else f"{printable(name)}=" for name in struct.names)
         fields = (a + self.value(b) for a, b in zip(labels, ref.fields(), strict=True))
         return f"<{','.join(fields)}>"
 

@@ -5,8 +5,6 @@ import hashlib
 import json
 import math
 import os
-import secrets
-import shutil
 import zipfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -17,9 +15,14 @@ import numpy as np
 
 from .._types._analysis import is_64_bit
 from .._types._types import is_key_dtype, to_dtype
+from .._util._files import replacing
 
 FORMAT, VERSION = "fedjax-core", 1
 _MANIFEST = "manifest.json"
+# Equal arrays and types are stored once, so a small file could stand for any amount. It may stand
+# for this multiple of its size, and these numbers of bytes more.
+_MAX_EXPANSION, _FREE_ARRAY_BYTES, _FREE_TYPE_BYTES = 100, 2**30, 10**7
+_MAX_RANK = 64
 
 Json = Any
 
@@ -65,23 +68,10 @@ class Writer:
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[Writer]:
     """Writes beside `path`, and replaces it only when everything is on the disk."""
-    path = os.path.realpath(path)
-    folder = os.path.dirname(path)
-    if not os.path.isdir(folder):
+    if not os.path.isdir(folder := os.path.dirname(os.path.realpath(path))):
         raise FileNotFoundError(f"Cannot save to {path}: the folder {folder} does not exist.")
-    partial = os.path.join(folder, f".{secrets.token_hex(8)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            if os.path.isfile(path):
-                shutil.copymode(path, partial)
-            with zipfile.ZipFile(file, "w") as archive:
-                yield Writer(archive)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(partial)
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        yield Writer(archive)
 
 
 class Reader:
@@ -95,7 +85,11 @@ class Reader:
             raise Unreadable("it was not written by fc.save")
         self._archive = zipfile.ZipFile(file)
         self._arrays: dict[str, jax.Array] = {}
+        self.programs: dict[int, Any] = {}  # Those that have been read, by blob.
         self.manifest = self._checked_manifest(size)
+        _check_arrays_fit(self.manifest, _FREE_ARRAY_BYTES + _MAX_EXPANSION * size)
+        manifest_size = self._archive.getinfo(_MANIFEST).file_size
+        self.max_type_bytes = _FREE_TYPE_BYTES + _MAX_EXPANSION * manifest_size
 
     def _checked_manifest(self, size: int) -> Json:
         if _MANIFEST not in self._archive.namelist():
@@ -128,8 +122,6 @@ class Reader:
     def host_array(self, spec: Json) -> np.ndarray:
         """A key's data has one more axis."""
         dtype, shape = to_dtype(spec["dtype"]), spec["shape"]
-        if not all(type(size) is int and size >= 0 for size in shape):
-            raise ValueError(f"{shape} is not a shape")
         if is_key_dtype(dtype):
             dtype, shape = np.dtype(np.uint32), [*shape, 2]
         data = self.blob(spec["blob"], math.prod(shape) * dtype.itemsize)
@@ -146,3 +138,22 @@ class Reader:
                 array = jax.random.wrap_key_data(array, impl="threefry2x32")
             self._arrays[key] = array
         return self._arrays[key]
+
+
+def _check_arrays_fit(manifest: Json, limit: int) -> None:
+    total, shared, pending = 0, set(), [manifest]
+    while pending:
+        spec = pending.pop()
+        if isinstance(spec, list | dict):
+            pending += spec.values() if isinstance(spec, dict) else spec
+        if not isinstance(spec, dict) or "blob" not in spec or json.dumps(spec) in shared:
+            continue
+        dtype, shape = to_dtype(spec["dtype"]), spec["shape"]
+        if len(shape) > _MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
+            raise ValueError(f"{shape} is not a shape")
+        # An empty array's other axes count too, as they may be a number of clients or of rows.
+        total += math.prod(size or 1 for size in shape) * dtype.itemsize
+        if spec.get("kind", "array") == "array" and not is_64_bit(dtype):
+            shared.add(json.dumps(spec))  # `Reader.array` makes it only once.
+    if total > limit:
+        raise Unreadable(f"its arrays expand far beyond its own size, past {limit} bytes")

@@ -7,12 +7,15 @@ import jax
 
 from .._computation import Computation
 from .._types._types import Type
+from .._util._text import printable
+from .._util._tracebacks import user_frames
 from ._archive import Reader, Unreadable, writing
 from ._graph_format import GraphReader, GraphWriter
-from ._type_format import TypeWriter, read_types
+from ._type_format import TypeReader, TypeWriter
 from ._value_format import read_value, write_value
 
 
+@user_frames
 def save(computation: Any, path: str | os.PathLike[str]) -> None:
     """Writes a computation, a type or a value to a file that `load` reads in any process.
 
@@ -38,19 +41,20 @@ def load(path: str | os.PathLike[str]) -> Any:
     A computation's file holds compiled code, so load only files from a source that you trust.
 
     Raises:
-      ValueError: The file is empty, truncated, damaged, foreign or of a newer format.
+      ValueError: The file is empty, truncated, damaged, foreign or of a newer format, or it
+        stands for far more than its size.
     """
     with open(os.fspath(path), "rb") as file, jax.core.eval_context():
         try:
             return _read(Reader(file))
         except Unreadable as error:
-            raise ValueError(f"Cannot load {path}: {error}.") from error.__cause__
+            reason = str(error)
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # A zip, JSON or a constructor may object in any way.
-            raise ValueError(
-                f"Cannot load {path}: it is truncated or damaged ({type(error).__name__}: {error})."
-            ) from error
+            reason = f"it is truncated or damaged ({type(error).__name__}: {error!s:.300})"
+    # The first error is not chained, since it may quote the file's text as it is.
+    raise ValueError(printable(f"Cannot load {path}: {reason}."))
 
 
 def _read(reader: Reader) -> Any:
@@ -59,7 +63,7 @@ def _read(reader: Reader) -> Any:
         case "computation":
             return Computation.from_graph(GraphReader(content, reader).read())
         case "type":
-            return read_types(content)[-1]
+            return TypeReader(content, reader)[-1]
         case "value":
             return read_value(content, reader)
     raise ValueError(f"there is no kind of file {reader.manifest['kind']!r}")

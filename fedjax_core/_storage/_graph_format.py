@@ -10,13 +10,14 @@ from .._language._nodes import Node, Op, Ref, Var
 from .._language._sampling import _fresh_key
 from .._types._analysis import count_leaves
 from .._types._types import StructType
+from .._util._text import printable
 from .._values._sequence import Sequence
 from ._archive import Json, Reader, Writer
 from ._exporting import Lazy, write_function
 from ._importing import StoredFunction
 from ._sequences import to_rows
 from ._sizes import Symbols
-from ._type_format import TypeWriter, read_types
+from ._type_format import TypeReader, TypeWriter
 from ._value_format import read_value, write_value
 
 # The names on the left are part of the format.
@@ -122,7 +123,7 @@ class GraphWriter:
 class GraphReader:
     def __init__(self, spec: Json, reader: Reader) -> None:
         self._spec, self._reader = spec, reader
-        self._types = read_types(spec["types"])
+        self._types = TypeReader(spec["types"], reader)
         self._functions = [self._function(function) for function in spec["functions"]]
         self._vars: list[Var] = []
 
@@ -133,9 +134,12 @@ class GraphReader:
             for name, type_ in self._spec["parameters"]
         }
         for step in self._spec["steps"]:
-            op = _OPS[step["op"]](step["name"], *self._details(step), checks=tuple(step["checks"]))
+            checks = tuple("\n".join(map(printable, text.split("\n"))) for text in step["checks"])
+            op = _OPS[step["op"]](printable(step["name"]), *self._details(step), checks=checks)
             self._add(op, [self._ref(argument) for argument in step["arguments"]], step["type"])
-        return Graph(self._spec["name"], parameters, self._ref(self._spec["result"]), born)
+        return Graph(
+            printable(self._spec["name"]), parameters, self._ref(self._spec["result"]), born
+        )
 
     def _add(self, op: Op, arguments: list[Ref], type_: int) -> Ref:
         result = Node(op, arguments, self._types[type_])._result
@@ -167,6 +171,7 @@ class GraphReader:
     def _function(self, spec: Json) -> LocalFunction:
         parameters, result = self._types[spec["parameters"]], self._types[spec["result"]]
         assert isinstance(parameters, StructType)
+        spec = spec | {"name": printable(spec["name"])}
         function: Any
         if "built_in" in spec:
             function = _BUILT_IN[spec["built_in"]]

@@ -15,19 +15,26 @@ def write_program(function: Callable[..., list[Any]], shapes: list[Any], writer:
     return writer.blob(exported.serialize())
 
 
+def _read_program(name: str, blob: int, reader: Reader) -> jax.export.Exported:
+    data = bytearray(reader.blob(blob))
+    try:
+        exported = jax.export.deserialize(data)
+        exported.mlir_module()  # Otherwise it is first parsed in the middle of a call.
+    except Exception as error:
+        raise Unreadable(
+            f"JAX {jax.__version__} cannot read the code of `{name}`, which JAX "
+            f"{reader.manifest['jax']} wrote ({error!s:.300}). Load it with that version of JAX"
+        ) from error
+    return exported
+
+
 class Program:
     """A stored function that `jit`, `vmap` and `shard_map` can call."""
 
     def __init__(self, name: str, blob: int, reader: Reader) -> None:
-        data = bytearray(reader.blob(blob))
-        try:
-            exported = jax.export.deserialize(data)
-            exported.mlir_module()  # Otherwise it is first parsed in the middle of a call.
-        except Exception as error:
-            raise Unreadable(
-                f"JAX {jax.__version__} cannot read the code of `{name}`, which JAX "
-                f"{reader.manifest['jax']} wrote ({error}). Load it with that version of JAX"
-            ) from error
+        if blob not in reader.programs:
+            reader.programs[blob] = _read_program(name, blob, reader)
+        exported = reader.programs[blob]
 
         def call(*arrays: Any) -> list[Any]:
             try:

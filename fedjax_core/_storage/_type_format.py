@@ -17,8 +17,9 @@ from .._types._types import (
     Type,
     struct_of,
 )
-from ._archive import Json
+from ._archive import Json, Reader, Unreadable
 
+_MAX_DEPTH = 128
 _UNNAMED = {tuple: "tuple", list: "list", type(None): "none"}
 _MAPPINGS = {dict: "dict", OrderedDict: "ordered_dict"}
 
@@ -85,14 +86,33 @@ class TypeWriter:
         return {"kind": "federated", "member": self(type_.member), **placed}
 
 
-def read_types(table: list[Json]) -> list[Type]:
-    types: list[Type] = []
-    for spec in table:
-        types.append(_read_type(spec, types))
-    return types
+class TypeReader:
+    """Gives a table's types by position, and refuses those that expand far beyond the file."""
+
+    def __init__(self, table: list[Json], reader: Reader) -> None:
+        self._left = reader.max_type_bytes
+        self._types: list[Type] = []
+        self._bytes: list[int] = []  # About the length of each type's text.
+        self._depths: list[int] = []
+        for spec in table:
+            parts = [spec.get(key) for key in ("element", "parameter", "result", "member")]
+            parts = [i for i in (*parts, *spec.get("fields", ())) if i is not None]
+            depth = 1 + max((self._depths[i] for i in parts), default=0)
+            if depth > _MAX_DEPTH:
+                raise Unreadable(f"its types are nested more than {_MAX_DEPTH} deep")
+            self._types.append(_read_type(spec, self))
+            own = 16 + len(str(spec.get("names", ""))) + len(str(spec.get("shape", "")))
+            self._bytes.append(own + sum(self._bytes[i] for i in parts))
+            self._depths.append(depth)
+
+    def __getitem__(self, position: int) -> Type:
+        self._left -= self._bytes[position]
+        if self._left < 0:
+            raise Unreadable("its types expand far beyond its own size")
+        return self._types[position]
 
 
-def _read_type(spec: Json, earlier: list[Type]) -> Type:
+def _read_type(spec: Json, earlier: TypeReader) -> Type:
     match spec["kind"]:
         case "tensor":
             return TensorType(spec["dtype"], spec["shape"])

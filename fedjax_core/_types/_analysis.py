@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from .._util._text import printable
 from ._struct import Struct
 from ._types import (
     FederatedType,
@@ -80,7 +81,9 @@ def named_leaves(type_: Type, path: str = "") -> Iterator[tuple[str, Type]]:
 
 def field_path(path: str, struct: StructType, index: int) -> str:
     name = struct.names[index]
-    return f"{path}[{index}]" if name is None else f"{path}.{name}"
+    if name is None:
+        return f"{path}[{index}]"
+    return f"{path}.{name if name.isprintable() else printable(name)}"
 
 
 @remembered

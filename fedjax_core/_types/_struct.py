@@ -7,6 +7,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from .._util._text import printable
+
 
 @jax.tree_util.register_pytree_with_keys_class
 class Struct:
@@ -91,7 +93,9 @@ class Struct:
         return hash((self._names, self._values))
 
     def __str__(self) -> str:
-        fields = (f"{v}" if name is None else f"{name}={v}" for name, v in self.to_elements())
+        fields = (
+            f"{v}" if name is None else f"{printable(name)}={v}" for name, v in self.to_elements()
+        )
         return f"<{','.join(fields)}>"
 
     def __repr__(self) -> str:
@@ -131,7 +135,7 @@ def field_index(names: tuple[str | None, ...], key: int | str) -> int:
         return key
     if key not in names:
         known = ", ".join(name for name in names if name is not None) or "none"
-        raise KeyError(f"There is no field `{key}`. The named fields are: {known}.")
+        raise KeyError(f"There is no field `{key}`. The named fields are: {printable(known)}.")
     return names.index(key)
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import pathlib
+import traceback
 import zipfile
 
 import jax
@@ -72,10 +73,109 @@ def test_a_newer_file_asks_for_an_upgrade(path):
 
 
 def test_a_shape_that_the_file_cannot_fill_takes_no_memory(path):
-    rewrite(path, lambda manifest: manifest["content"]["fields"][0].update(shape=[2**50]))
+    rewrite(path, lambda manifest: manifest["content"]["fields"][0].update(shape=[2**25]))
 
     with pytest.raises(ValueError, match="has 16 bytes"):
         fc.load(path)
+
+
+@pytest.mark.parametrize("shape", [[2**50], [2**50, 0], [10**400]])
+def test_a_huge_shape_is_refused(path, shape):
+    rewrite(path, lambda manifest: manifest["content"]["fields"][0].update(shape=shape))
+
+    with pytest.raises(ValueError, match="far beyond its own size"):
+        fc.load(path)
+
+
+def test_an_array_that_is_named_many_times_is_refused_unless_it_can_be_shared(path):
+    def repeat(manifest):
+        manifest["content"]["fields"] *= 5000
+
+    fc.save([jnp.zeros(2**18)], path)
+    rewrite(path, repeat)
+    assert len(set(map(id, fc.load(path)))) == 1
+
+    fc.save([np.zeros(2**18)], path)
+    rewrite(path, repeat)
+    with pytest.raises(ValueError, match="arrays expand"):
+        fc.load(path)
+
+
+SCALAR = {"kind": "tensor", "dtype": "float32", "shape": []}
+
+
+def pairs(depth, **details):
+    """A table of types in which each is a pair of the one before it."""
+    struct = {"kind": "struct", "container": "tuple", **details}
+    return [SCALAR, *({**struct, "fields": [i, i]} for i in range(depth))]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pairs(40),
+        pairs(14, container="dict", names=["a" * 10_000, "b"]),
+        [SCALAR, *({"kind": "function", "parameter": i, "result": i} for i in range(40))],
+        pairs(15) + [{"kind": "sequence", "element": 15}] * 1000,
+        [SCALAR, *({"kind": "struct", "container": "tuple", "fields": [i]} for i in range(500))],
+    ],
+    ids=["pairs", "names", "functions", "many", "deep"],
+)
+def test_types_that_expand_far_beyond_the_file_are_refused(path, table):
+    rewrite(path, lambda manifest: manifest.update(kind="type", content=table))
+
+    with pytest.raises(ValueError, match="its types"):
+        fc.load(path)
+
+
+def test_a_graph_with_many_steps_of_a_large_type_is_refused(path):
+    step = {"op": "client_ids", "name": "ids", "checks": [], "arguments": [], "type": 12}
+    content = {"name": "f", "parameters": [], "functions": [], "types": pairs(12)}
+    content["steps"] = [step] * 1000
+    rewrite(path, lambda manifest: manifest.update(kind="computation", content=content))
+
+    with pytest.raises(ValueError, match="its types expand"):
+        fc.load(path)
+
+
+def test_the_type_of_a_large_model_with_equal_layers_is_read(path):
+    layer = fc.to_type({f"attention/weight_{i}": "float32[768,768]" for i in range(50)})
+    model = fc.to_type({f"layer_{i}": layer for i in range(100)})
+    fc.save(state := fc.at_server([model] * 4), path)
+
+    assert fc.load(path) == state
+
+
+ESCAPE = "\x1b]0;title\x07"
+
+
+def test_a_files_text_is_spelled_out_in_reprs_and_errors(path):
+    def checked(x):
+        return fc.federated_check(x, x[ESCAPE] > 0, f"one{ESCAPE}\ntwo"), {ESCAPE: x[ESCAPE] + 1}
+
+    def rename(manifest):
+        content = manifest["content"]
+        for named in (content, *content["steps"], *content["functions"]):
+            named["name"] = ESCAPE
+
+    fc.save(fc.federated_computation(checked, fc.at_server({ESCAPE: "int32"})), path)
+    rewrite(path, rename)
+    loaded = fc.load(path).with_executor(fc.EagerExecutor())
+    with pytest.raises(ValueError, match="\ntwo") as failed:
+        loaded({ESCAPE: 0})
+    with pytest.raises(TypeError) as mistyped:
+        loaded({ESCAPE: 0.5})
+
+    for shown in (loaded, loaded.graph, failed.value, mistyped.value, fc.Struct([(ESCAPE, 1)])):
+        assert "title" in str(shown) and "\x1b" not in str(shown)
+
+
+def test_a_damaged_files_text_is_spelled_out(path):
+    rewrite(path, lambda manifest: manifest["content"]["fields"][0].update(dtype=f"key<{ESCAPE}"))
+
+    with pytest.raises(ValueError, match="title") as refused:
+        fc.load(path)
+    assert "\x1b" not in "".join(traceback.format_exception(refused.value))
 
 
 def test_a_compressed_file_is_not_unpacked(path):
