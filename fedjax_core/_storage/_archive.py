@@ -87,7 +87,7 @@ class Reader:
         self._arrays: dict[str, jax.Array] = {}
         self.programs: dict[int, Any] = {}  # Those that have been read, by blob.
         self.manifest = self._checked_manifest(size)
-        _check_arrays_fit(self.manifest, _FREE_ARRAY_BYTES + _MAX_EXPANSION * size)
+        self._check_arrays(_FREE_ARRAY_BYTES + _MAX_EXPANSION * size)
         manifest_size = self._archive.getinfo(_MANIFEST).file_size
         self.max_type_bytes = _FREE_TYPE_BYTES + _MAX_EXPANSION * manifest_size
 
@@ -111,21 +111,34 @@ class Reader:
             raise ValueError(f"there is no format version {manifest['version']}")
         return manifest
 
-    def blob(self, number: int, size: int | None = None) -> bytes:
+    def _check_arrays(self, limit: int) -> None:
+        """Each array must fill its blob, and all together may take at most `limit` bytes."""
+        total, shared = 0, set()
+        for spec in _arrays_in(self.manifest):
+            dtype, shape = _stored_form(spec)
+            entry, size = self._entry(spec["blob"]), math.prod(shape) * dtype.itemsize
+            if entry.file_size != size:
+                raise ValueError(f"{entry.filename} has {entry.file_size} bytes, not {size}")
+            if (key := json.dumps(spec)) not in shared:
+                # An empty array's other axes count, as they may be a number of clients or rows.
+                total += math.prod(filter(None, shape)) * dtype.itemsize
+            if spec.get("kind") == "array" and not is_64_bit(dtype):
+                shared.add(key)  # `array` makes it only once.
+        if total > limit:
+            raise Unreadable(f"its arrays expand far beyond its own size, past {limit} bytes")
+
+    def _entry(self, number: int) -> zipfile.ZipInfo:
         entry = self._archive.getinfo(f"blobs/{number}")
         if entry.compress_type != zipfile.ZIP_STORED:
             raise ValueError(f"{entry.filename} is compressed")
-        if size not in (None, entry.file_size):
-            raise ValueError(f"{entry.filename} has {entry.file_size} bytes, not {size}")
-        return self._archive.read(entry)
+        return entry
+
+    def blob(self, number: int) -> bytes:
+        return self._archive.read(self._entry(number))
 
     def host_array(self, spec: Json) -> np.ndarray:
-        """A key's data has one more axis."""
-        dtype, shape = to_dtype(spec["dtype"]), spec["shape"]
-        if is_key_dtype(dtype):
-            dtype, shape = np.dtype(np.uint32), [*shape, 2]
-        data = self.blob(spec["blob"], math.prod(shape) * dtype.itemsize)
-        return np.frombuffer(data, np.uint8).view(dtype).reshape(shape).copy()
+        dtype, shape = _stored_form(spec)
+        return np.frombuffer(self.blob(spec["blob"]), np.uint8).view(dtype).reshape(shape).copy()
 
     def array(self, spec: Json) -> Any:
         """A JAX array, or a NumPy array where JAX would narrow it."""
@@ -140,20 +153,19 @@ class Reader:
         return self._arrays[key]
 
 
-def _check_arrays_fit(manifest: Json, limit: int) -> None:
-    total, shared, pending = 0, set(), [manifest]
+def _arrays_in(manifest: Json) -> Iterator[Json]:
+    pending = [manifest]
     while pending:
-        spec = pending.pop()
-        if isinstance(spec, list | dict):
-            pending += spec.values() if isinstance(spec, dict) else spec
-        if not isinstance(spec, dict) or "blob" not in spec or json.dumps(spec) in shared:
-            continue
-        dtype, shape = to_dtype(spec["dtype"]), spec["shape"]
-        if len(shape) > _MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
-            raise ValueError(f"{shape} is not a shape")
-        # An empty array's other axes count too, as they may be a number of clients or of rows.
-        total += math.prod(size or 1 for size in shape) * dtype.itemsize
-        if spec.get("kind", "array") == "array" and not is_64_bit(dtype):
-            shared.add(json.dumps(spec))  # `Reader.array` makes it only once.
-    if total > limit:
-        raise Unreadable(f"its arrays expand far beyond its own size, past {limit} bytes")
+        part = pending.pop()
+        if isinstance(part, dict) and "blob" in part:
+            yield part
+        elif isinstance(part, list | dict):
+            pending += part.values() if isinstance(part, dict) else part
+
+
+def _stored_form(spec: Json) -> tuple[np.dtype, list[int]]:
+    """An array's dtype and shape in its blob, where a key is two numbers."""
+    dtype, shape = to_dtype(spec["dtype"]), spec["shape"]
+    if len(shape) > _MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"{shape} is not a shape")
+    return (np.dtype(np.uint32), [*shape, 2]) if is_key_dtype(dtype) else (dtype, shape)

@@ -1,7 +1,8 @@
 """Writes a local function as a program for every size, and the arrays that it captured."""
 
 import itertools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +17,13 @@ from .._values._conversion import split_leaves
 from .._xla._cpu import rewrite_for_cpu
 from .._xla._jaxprs import Traced, trace
 from .._xla._loops import NeedsStaticLoop, loop_style
+from .._xla._symbols import Symbols, refusing_open_questions
 from .._xla._traces import same_operations
 from ._archive import Json, Writer
 from ._programs import write_program
 from ._sequences import flatten_rows, is_shuffled, plain_rows, size_carrier, unflatten_rows
-from ._sizes import Sizes, Symbols, refusing_open_questions
 
+_SHAPE = re.compile(r"[(\[]([^()\[\]]*\bn\d+\b[^()\[\]]*)[)\]]")
 _INDEX = jax.ShapeDtypeStruct((), jnp.int32)
 # The sizes at which a program is compared with its function. Sequences get more rows than most
 # batches have, because a shorter bound may rightly shorten a batch, and so change the rounding.
@@ -45,6 +47,42 @@ class Lazy(NamedTuple):
     def unflatten(self, arrays: Iterator[Any]) -> Any:
         skip = len(self.sizes)
         return self.tree.unflatten(itertools.islice(arrays, skip, skip + len(self.arrays)))
+
+
+class Sizes:
+    """One function's symbols. They are distinct until the function needs some to be equal."""
+
+    def __init__(self, symbols: Symbols, inherited: Iterable[Any]) -> None:
+        self._symbols = symbols
+        # These are part of the code of a lazy argument, so they cannot be replaced.
+        self._inherited = {str(size): size for size in inherited}
+        self._own: list[Any] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        """A size for each unknown dimension, in the same order each time."""
+        for i in itertools.count():
+            if i == len(self._own):
+                self._own.append(self._symbols.fresh())
+            yield self._own[i]
+
+    def in_use(self) -> dict[str, Any]:
+        return self._inherited | {str(size): size for size in self._own}
+
+    def equate_those_in(self, complaint: str) -> bool:
+        """Equates the sizes on which two shapes in JAX's complaint differ, if there are any."""
+        shapes = [re.findall(r"[^,\s][^,]*", shape) for shape in _SHAPE.findall(complaint)]
+        known = self.in_use()
+        for first, second in itertools.pairwise(shapes):
+            # From the last axis, as in broadcasting.
+            for pair in zip(reversed(first), reversed(second), strict=False):
+                kept, dropped = sorted(pair, key=lambda name: name not in self._inherited)
+                if kept != dropped and {*pair} <= known.keys() and dropped not in self._inherited:
+                    # All are renamed, so that no inner `jit` reuses a trace that was refused.
+                    new = {name: self._symbols.fresh() for name in known} | self._inherited
+                    new[dropped] = new[kept]
+                    self._own = [new[str(size)] for size in self._own]
+                    return True
+        return False
 
 
 class _Trace(NamedTuple):

@@ -12,11 +12,11 @@ from .._types._analysis import count_leaves
 from .._types._types import StructType
 from .._util._text import printable
 from .._values._sequence import Sequence
+from .._xla._symbols import Symbols
 from ._archive import Json, Reader, Writer
 from ._exporting import Lazy, write_function
 from ._importing import StoredFunction
 from ._sequences import to_rows
-from ._sizes import Symbols
 from ._type_format import TypeReader, TypeWriter
 from ._value_format import read_value, write_value
 

@@ -73,15 +73,15 @@ def test_a_newer_file_asks_for_an_upgrade(path):
 
 
 def test_a_shape_that_the_file_cannot_fill_takes_no_memory(path):
-    rewrite(path, lambda manifest: manifest["content"]["fields"][0].update(shape=[2**25]))
+    rewrite(path, lambda manifest: manifest["content"]["fields"][0].update(shape=[2**50]))
 
     with pytest.raises(ValueError, match="has 16 bytes"):
         fc.load(path)
 
 
-@pytest.mark.parametrize("shape", [[2**50], [2**50, 0], [10**400]])
-def test_a_huge_shape_is_refused(path, shape):
-    rewrite(path, lambda manifest: manifest["content"]["fields"][0].update(shape=shape))
+def test_an_empty_array_for_a_huge_number_of_clients_is_refused(path):
+    fc.save(fc.ClientValues(np.zeros((2, 0))), path)
+    rewrite(path, lambda manifest: manifest["content"]["stacked"].update(shape=[2**50, 0]))
 
     with pytest.raises(ValueError, match="far beyond its own size"):
         fc.load(path)
