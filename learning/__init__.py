@@ -1,21 +1,7 @@
 """Federated learning: data, models, algorithms and the simulation loop."""
 
 from . import data, models
-from ._algorithms import (
-    by_round,
-    fed_kmeans,
-    fed_nova,
-    fed_prox,
-    fed_sgd,
-    mime_lite,
-    scaffold,
-    server_adagrad,
-    server_adam,
-    server_momentum,
-    server_yogi,
-    stateful_client_work,
-)
-from ._algorithms._fed_avg import fed_avg
+from ._algorithms import fed_avg, fed_kmeans, fed_nova, fed_prox, fed_sgd, mime_lite, scaffold
 from ._evaluation import (
     ClientMetrics,
     Personalization,
@@ -23,16 +9,34 @@ from ._evaluation import (
     evaluate_clients,
     evaluate_personalization,
 )
-from ._round._compose import LearningProcess, compose
-from ._round._local_training import local_training
-from ._round._parts import Broadcaster, ClientResult, ClientWork, Finalizer, optimizer_finalizer
-from ._round._quantizing_broadcaster import quantizing_broadcaster
-from ._runs import EarlyStopping, History, Run, load_weights, simulate
+from ._round import (
+    Broadcaster,
+    Client,
+    ClientResult,
+    ClientWork,
+    Finalizer,
+    LearningProcess,
+    Server,
+    Trained,
+    by_round,
+    compose,
+    local_training,
+    optimizer_finalizer,
+    quantizing_broadcaster,
+    server_adagrad,
+    server_adam,
+    server_momentum,
+    server_yogi,
+    stateful_client_work,
+    with_penalty,
+)
+from ._runs import EarlyStopping, History, Run, Sampler, SamplingContext, load_weights, simulate
 from ._studies import Comparison, Sweep, compare, compare_on_updates, flip_labels, sweep
 from .models._model import Model, ModelOutput, ModelWeights, classifier
 
 __all__ = [
     "Broadcaster",
+    "Client",
     "ClientMetrics",
     "ClientResult",
     "ClientWork",
@@ -46,7 +50,11 @@ __all__ = [
     "ModelWeights",
     "Personalization",
     "Run",
+    "Sampler",
+    "SamplingContext",
+    "Server",
     "Sweep",
+    "Trained",
     "by_round",
     "classifier",
     "compare",
@@ -76,4 +84,5 @@ __all__ = [
     "simulate",
     "stateful_client_work",
     "sweep",
+    "with_penalty",
 ]

@@ -1,26 +1,19 @@
 """FedNova."""
 
-from collections import OrderedDict
-from typing import Any, NamedTuple
+import math
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_optimizer
-from fedjax_core._util._trees import cast_like, wide_zeros
 from fedjax_core.aggregators import AggregationFactory
 
-from .._round._client_rounds import new_clock, on_clients
-from .._round._compose import LearningProcess
-from .._round._local_training import Trainer, Weighting
-from .._round._metrics import pooled
-from .._round._parts import Broadcaster, ClientResult, ClientWork, Output
-from ..models._model import Model, ModelWeights
-from ._fed_avg import weighting_for, with_server
-from ._settings import check_number
+from .._round import Broadcaster, Client, LearningProcess, Server, Trained, compose, local_training
+from ..models._model import Model
 
 
 def fed_nova(
@@ -34,7 +27,7 @@ def fed_nova(
     local_steps: int | None = None,
     shuffle: bool = True,
     aggregator: AggregationFactory | None = None,
-    client_weighting: Weighting | None = None,
+    client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
 ) -> LearningProcess:
     """FedNova (Wang et al., 2020): a client that takes more steps gets no more say for it.
@@ -44,52 +37,62 @@ def fed_nova(
     which a private aggregator does not protect: with one, give a number.
 
     Steps count by their length. Under momentum 0.9, three steps are 1 + 1.9 + 2.71: the distance
-    that `client_optimizer` goes on a constant gradient, over that of its first step. Other
-    arguments are `fed_avg`'s.
+    that `client_optimizer` goes on a constant gradient, over that of its first step. The
+    steps of an optimizer that is random, or reads the loss, count 1 each. Other arguments are
+    `fed_avg`'s.
     """
-    check_optimizer("client_optimizer", client_optimizer)
-    weighting = weighting_for(aggregator, client_weighting)
-    trainer = Trainer(model, batch_size, epochs, local_steps, shuffle, weighting)
-    if effective_steps is not None:
-        check_number("effective_steps", effective_steps, positive=True)
-    elif aggregator is not None and aggregator.is_private:
-        raise ValueError(
-            "FedNova scales the aggregate by the clients' mean number of steps, which would go "
-            "around the private aggregator and reach the model without noise. Fix the scale with "
-            "`effective_steps`, chosen without looking at the data."
-        )
-    optimizer = _with_odometer(client_optimizer)
+    settings = {"algorithm": "fed_nova", **locals()}
+    if effective_steps is None:
+        if isinstance(aggregator, AggregationFactory) and aggregator.is_private:
+            raise ValueError(
+                "FedNova scales the aggregate by the clients' mean number of steps, which would go "
+                "around the private aggregator and reach the model without noise. Fix the scale "
+                "with `effective_steps`, chosen without looking at the data."
+            )
+    elif not isinstance(effective_steps, jax.core.Tracer):
+        if np.ndim(effective_steps) or np.asarray(effective_steps).dtype.kind not in "iuf":
+            raise TypeError(f"`effective_steps` must be a number, but got {effective_steps!r}.")
+        if not 0 < effective_steps < math.inf:
+            raise ValueError(
+                f"`effective_steps` must be above 0 and finite, but got {effective_steps}."
+            )
 
-    def train_client(start: ModelWeights, data: fc.Sequence, key: Array, round: Array) -> Any:
-        trained = trainer.train(optimizer, start, data, key, round)
-        steps = trained.optimizer_state[1].steps(trained.sums["num_batches"])
-        normalized = _scaled(trained.update(start), 1 / jnp.where(steps == 0, 1, steps))
-        return trainer.report(trained, start, data, (normalized, steps))
+    def client_step(client: Client) -> Trained:
+        trained = client.train(_with_miniature(client_optimizer))
+        steps = trained.optimizer_state[1].steps(trained.steps)
+        normalized = _scaled(trained.update, 1 / jnp.where(steps == 0, 1, steps))
+        return trained.send(normalized, direct=steps if effective_steps is None else None)
 
-    def next_fn(state: fc.Value, weights: fc.Value, data: fc.Value) -> Output:
-        clock, (result, sums) = on_clients(train_client, state, weights, data)
-        (update, steps), weight, extras = result
-        if effective_steps is None:
-            # An empty client already shrinks a uniform mean of updates, and must not do it twice.
-            counted = fc.federated_map(jnp.multiply, (weight, steps != 0))
-            clock["steps"] = fc.federated_mean(steps, counted)
-        return Output(clock, ClientResult(update, weight, extras), pooled(sums))
-
-    def receive(state: Any, trainable: Any, aggregate: Any, is_valid: Array) -> tuple[Any, Any]:
+    def server_step(server: Server) -> tuple[Any, Any]:
+        if effective_steps is not None:
+            return {}, fc.federated_map(lambda x: _scaled(x, effective_steps), server.aggregate)
+        # An empty client already shrinks a uniform mean of updates, and must not do it twice.
+        counted = fc.federated_map(jnp.multiply, (server.client_weight, server.direct != 0))
         # With no step taken, the mean is NaN and the aggregate is zero.
-        steps = jnp.nan_to_num(state["steps"]) if effective_steps is None else effective_steps
-        return OrderedDict(key=state["key"], round=state["round"]), _scaled(aggregate, steps)
+        steps = fc.federated_map(jnp.nan_to_num, fc.federated_mean(server.direct, counted))
+        return {}, fc.federated_map(_scaled, (server.aggregate, steps))
 
-    client_work = ClientWork(model, next_fn, lambda weights: new_clock(), _receive=receive)
-    return with_server(client_work, server_optimizer, aggregator, broadcaster)
+    work = local_training(
+        model,
+        client_optimizer,
+        batch_size=batch_size,
+        epochs=epochs,
+        local_steps=local_steps,
+        shuffle=shuffle,
+        client_weighting=client_weighting,
+        aggregator=aggregator,
+        client_step=client_step,
+        server_step=server_step,
+    )
+    return compose(broadcaster, work, aggregator, server_optimizer, settings=settings)
 
 
 def _scaled(tree: Any, factor: Any) -> Any:
-    return cast_like(jax.tree.map(lambda x: x * factor, tree), tree)
+    return jax.tree.map(lambda x: (x * factor).astype(x.dtype), tree)
 
 
-class _Odometer(NamedTuple):
-    """A miniature of the weights, with one entry a leaf, that feels a constant gradient."""
+class _Miniature(NamedTuple):
+    """Weights of one entry a leaf, which the optimizer moves under a constant gradient."""
 
     position: Any
     optimizer_state: Any
@@ -101,24 +104,30 @@ class _Odometer(NamedTuple):
         return jnp.max(jnp.stack(leaves)).astype(jnp.float32)
 
     def steps(self, count: Array) -> Array:
-        """The distance in units of the first step; `count` if the miniature never moved."""
+        """The distance in units of the first step, or `count` if it never moved or is random."""
+        dtypes = (jax.typeof(x).dtype for x in jax.tree.leaves(self.optimizer_state))
+        if any(jnp.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes):
+            return jnp.float32(count)
         is_still = self.first_step == 0
         return jnp.where(is_still, count, self.distance() / jnp.where(is_still, 1, self.first_step))
 
 
-def _with_odometer(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    """The optimizer, with the state `(its own, _Odometer)`."""
+def _with_miniature(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """The optimizer, with the state `(its own, _Miniature)`."""
+    inner = optax.with_extra_args_support(optimizer)
 
     def init(params: Any) -> Any:
-        origin = jax.tree.map(lambda x: jnp.zeros((1,) * x.ndim, x.dtype), wide_zeros(params))
-        return optimizer.init(params), _Odometer(origin, optimizer.init(origin), jnp.float32(0))
+        origin = jax.tree.map(lambda x: jnp.zeros((1,) * x.ndim, jnp.result_type(x, "f4")), params)
+        return inner.init(params), _Miniature(origin, inner.init(origin), jnp.float32(0))
 
-    def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        changes, own = optimizer.update(gradient, state[0], params)
+    def update(gradient: Any, state: Any, params: Any = None, **loss: Any) -> tuple[Any, Any]:
+        changes, own = inner.update(gradient, state[0], params, **loss)
+        if loss:  # The miniature has no loss to give, so it stands still.
+            return changes, (own, state[1])
         position, carried, first_step = state[1]
-        moves, carried = optimizer.update(jax.tree.map(jnp.ones_like, position), carried, position)
-        moved = _Odometer(optax.apply_updates(position, moves), carried, first_step)
+        moves, carried = inner.update(optax.tree.ones_like(position), carried, position)
+        moved = _Miniature(optax.apply_updates(position, moves), carried, first_step)
         first_step = jnp.where(first_step == 0, moved.distance(), first_step)
         return changes, (own, moved._replace(first_step=first_step))
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,23 +1,25 @@
 """FedProx."""
 
-from typing import Any
+import math
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array
 
-import fedjax_core as fc
-from fedjax_core._util._checks import check_optimizer
-from fedjax_core._util._trees import cast_like
 from fedjax_core.aggregators import AggregationFactory
 
-from .._round._client_rounds import plain_client_work
-from .._round._compose import LearningProcess
-from .._round._local_training import Trainer, Weighting
-from .._round._parts import Broadcaster
-from ..models._model import Model, ModelWeights
-from ._fed_avg import weighting_for, with_server
-from ._settings import check_number
+from .._round import (
+    Broadcaster,
+    Client,
+    LearningProcess,
+    Trained,
+    compose,
+    local_training,
+    with_penalty,
+)
+from ..models._model import Model
 
 
 def fed_prox(
@@ -31,7 +33,7 @@ def fed_prox(
     local_steps: int | None = None,
     shuffle: bool = True,
     aggregator: AggregationFactory | None = None,
-    client_weighting: Weighting | None = None,
+    client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
 ) -> LearningProcess:
     """FedProx (Li et al., 2020): FedAvg whose clients are pulled towards the server's model.
@@ -39,20 +41,34 @@ def fed_prox(
     `proximal_strength * (weights - server's weights)` is added to each gradient, before the client
     optimizer sees it. The reported loss leaves that term out. Other arguments are `fed_avg`'s.
     """
-    check_number("proximal_strength", proximal_strength)
-    check_optimizer("client_optimizer", client_optimizer)
-    weighting = weighting_for(aggregator, client_weighting)
-    trainer = Trainer(model, batch_size, epochs, local_steps, shuffle, weighting)
+    settings = {"algorithm": "fed_prox", **locals()}
+    if not isinstance(proximal_strength, jax.core.Tracer):
+        if np.ndim(proximal_strength) or np.asarray(proximal_strength).dtype.kind not in "iuf":
+            raise TypeError(f"`proximal_strength` must be a number, but got {proximal_strength!r}.")
+        if not 0 <= proximal_strength < math.inf:
+            raise ValueError(
+                f"`proximal_strength` must be at least 0 and finite, but got {proximal_strength}."
+            )
 
-    def train_client(start: ModelWeights, data: fc.Sequence, key: Array, round: Array) -> Any:
-        def pull(gradient: Any, trainable: Any) -> Any:
-            drift = jax.tree.map(lambda w, anchor: w - anchor, trainable, start.trainable)
-            pulled = jax.tree.map(lambda g, d: g + proximal_strength * d, gradient, drift)
-            return cast_like(pulled, gradient)
+    def client_step(client: Client) -> Trained:
+        def pull(w: jax.Array, anchor: jax.Array) -> jax.Array:
+            drift = w.astype(anchor.dtype) - anchor
+            return jnp.sum(proximal_strength * optax.l2_loss(drift))
 
-        optimizer = optax.chain(optax.stateless(pull), client_optimizer)
-        trained = trainer.train(optimizer, start, data, key, round)
-        return trainer.report(trained, start, data)
+        def proximal_term(trainable: Any) -> jax.Array:
+            return optax.tree.sum(jax.tree.map(pull, trainable, client.weights.trainable))
 
-    client_work = plain_client_work(model, train_client)
-    return with_server(client_work, server_optimizer, aggregator, broadcaster)
+        return client.train(with_penalty(client_optimizer, proximal_term))
+
+    work = local_training(
+        model,
+        client_optimizer,
+        batch_size=batch_size,
+        epochs=epochs,
+        local_steps=local_steps,
+        shuffle=shuffle,
+        client_weighting=client_weighting,
+        aggregator=aggregator,
+        client_step=client_step,
+    )
+    return compose(broadcaster, work, aggregator, server_optimizer, settings=settings)

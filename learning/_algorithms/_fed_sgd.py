@@ -1,20 +1,13 @@
 """FedSGD."""
 
-from typing import Any
+from typing import Literal
 
 import optax
-from jax import Array
 
-import fedjax_core as fc
-from fedjax_core._util._checks import check_optimizer
 from fedjax_core.aggregators import AggregationFactory
 
-from .._round._client_rounds import plain_client_work
-from .._round._compose import LearningProcess
-from .._round._local_training import Trainer, Weighting
-from .._round._parts import Broadcaster
-from ..models._model import Model, ModelWeights
-from ._fed_avg import weighting_for, with_server
+from .._round import Broadcaster, LearningProcess, compose, local_training, optimizer_finalizer
+from ..models._model import Model
 
 
 def fed_sgd(
@@ -25,7 +18,7 @@ def fed_sgd(
     local_steps: int | None = None,
     shuffle: bool = True,
     aggregator: AggregationFactory | None = None,
-    client_weighting: Weighting | None = None,
+    client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
 ) -> LearningProcess:
     """FedSGD (McMahan et al., 2017): each client sends its mean gradient at the server's weights.
@@ -33,13 +26,16 @@ def fed_sgd(
     The mean is over all the client's examples, taken `batch_size` at a time, or over only
     `local_steps` batches: with 1 it is the gradient of one batch. Other arguments are `fed_avg`'s.
     """
-    check_optimizer("server_optimizer", server_optimizer)
-    weighting = weighting_for(aggregator, client_weighting)
-    trainer = Trainer(model, batch_size, 1, local_steps, shuffle, weighting)
-
-    def client_gradient(start: ModelWeights, data: fc.Sequence, key: Array, round: Array) -> Any:
-        gradient, measured = trainer.gradient(start, data, key)
-        return trainer.report(measured, start, data, gradient)
-
-    client_work = plain_client_work(model, client_gradient)
-    return with_server(client_work, server_optimizer, aggregator, broadcaster)
+    settings = {"algorithm": "fed_sgd", **locals()}
+    work = local_training(
+        model,
+        None,
+        batch_size=batch_size,
+        local_steps=local_steps,
+        shuffle=shuffle,
+        client_weighting=client_weighting,
+        aggregator=aggregator,
+        client_step=lambda client: client.gradient(),
+    )
+    finalizer = optimizer_finalizer(server_optimizer)
+    return compose(broadcaster, work, aggregator, finalizer, settings=settings)

@@ -8,14 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_integer
 from fedjax_core.aggregators import AggregationFactory, SumFactory
 
-from .._round._client_rounds import plain_client_work, screened
-from .._round._compose import LearningProcess, compose
-from .._round._metrics import add_sums, batch_sums
-from .._round._parts import Broadcaster, ClientResult, ClientWork, Finalizer, Output
-from ..models._model import Model, ModelOutput, ModelWeights
+from .._round import (
+    Broadcaster,
+    Client,
+    Finalizer,
+    LearningProcess,
+    Trained,
+    compose,
+    local_training,
+)
+from ..models._model import Model
 
 
 def fed_kmeans(
@@ -41,7 +45,7 @@ def fed_kmeans(
         by the cohort's size, so that the first centroids count for more.
       broadcaster: Sends the centroids to the clients. By default, as they are.
     """
-    batch_size = check_integer("batch_size", batch_size, 1)
+    settings = {"algorithm": "fed_kmeans", **locals()}
 
     def nearest(centroids: Array, batch: Any) -> tuple[Array, Array, Array]:
         """For each point: its nearest centroid, `centroid - point`, and the squared distance."""
@@ -51,40 +55,41 @@ def fed_kmeans(
         index = jnp.argmin(distances, axis=1)
         return index, centroids[index] - points, jnp.min(distances, axis=1)
 
-    def assign(start: ModelWeights, data: fc.Sequence, key: Array, round: Array) -> Any:
-        def measure(masked: Any) -> Any:
-            batch, mask = masked
-            index, offsets, distances = nearest(start.trainable, batch)
-            size = len(start.trainable)
+    def client_step(client: Client) -> Trained:
+        def assign(batch: Any, mask: Array) -> tuple[Any, Array]:
+            index, offsets, distances = nearest(client.weights.trainable, batch)
+            size = len(client.weights.trainable)
             index = jnp.where(mask, index, size)  # Padding falls outside, and is dropped.
             parts = offsets, jnp.ones(len(mask), offsets.dtype)
-            totals = tuple(jax.ops.segment_sum(part, index, size) for part in parts)
-            return totals, batch_sums(ModelOutput(distances), mask)
+            return tuple(jax.ops.segment_sum(part, index, size) for part in parts), distances
 
-        batches = data.batch(min(batch_size, data.max_length or batch_size)).map(measure)
-        zeros = jax.tree.map(jnp.zeros_like, batches.element_spec)
-        totals, sums = batches.reduce(zeros, add_sums)
-        return screened(start, ClientResult(totals, jnp.float32(1)), sums, totals)
+        return client.sum(assign)
 
-    model = Model(_initializer(centroids), lambda c, batch, mask, key: nearest(c, batch)[2])
-    work = plain_client_work(model, assign)
-    return compose(
-        Broadcaster() if broadcaster is None else broadcaster,
-        ClientWork(model, work.next, work.initialize, _upload_like=lambda c: (c, _ones(c))),
-        SumFactory() if aggregator is None else aggregator,
-        Finalizer(lambda *inputs: fc.federated_map(_move, inputs), lambda w: _ones(w.trainable)),
+    work = local_training(
+        Model(_initializer(centroids), lambda c, batch, mask, key: nearest(c, batch)[2]),
+        None,
+        batch_size=batch_size,
+        shuffle=False,
+        client_weighting="uniform",
+        client_step=client_step,
+        upload_like=lambda centroids: (centroids, _ones(centroids)),
     )
+    move = Finalizer(lambda *inputs: fc.federated_map(_move, inputs), lambda w: _ones(w.trainable))
+    aggregator = SumFactory() if aggregator is None else aggregator
+    return compose(broadcaster, work, aggregator, move, settings=settings)
 
 
 def _ones(centroids: Array) -> Array:
     return jnp.ones(len(centroids), centroids.dtype)
 
 
-def _move(counts: Array, centroids: Array, aggregate: tuple[Array, Array]) -> Output:
+def _move(
+    counts: Array, centroids: Array, aggregate: tuple[Array, Array]
+) -> fc.MeasuredProcessOutput:
     offsets, assigned = aggregate
     counts += jnp.maximum(assigned, 0)  # Noise can make a count negative.
     divisors = jnp.expand_dims(counts, tuple(range(1, centroids.ndim)))
-    return Output(counts, centroids - offsets / divisors, ())
+    return fc.MeasuredProcessOutput(counts, centroids - offsets / divisors, ())
 
 
 def _initializer(centroids: Any) -> Callable[[Array], Array]:

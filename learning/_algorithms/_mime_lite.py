@@ -1,25 +1,25 @@
 """Mime Lite."""
 
-from collections import OrderedDict
-from typing import Any
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import optax
-from jax import Array
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_optimizer
-from fedjax_core._util._trees import all_finite, select
 from fedjax_core.aggregators import AggregationFactory
 
-from .._round._client_rounds import new_clock, on_clients
-from .._round._compose import LearningProcess
-from .._round._local_training import Trainer, Weighting
-from .._round._metrics import pooled
-from .._round._parts import Broadcaster, ClientResult, ClientWork, Output, initial_state
-from .._round._schedules import at_round
-from ..models._model import Model, ModelWeights
-from ._fed_avg import weighting_for, with_server
+from .._round import (
+    Broadcaster,
+    Client,
+    LearningProcess,
+    Server,
+    Trained,
+    compose,
+    local_training,
+    optimizer_finalizer,
+)
+from ..models._model import Model
 
 
 def mime_lite(
@@ -33,7 +33,7 @@ def mime_lite(
     local_steps: int | None = None,
     shuffle: bool = True,
     aggregator: AggregationFactory | None = None,
-    client_weighting: Weighting | None = None,
+    client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
 ) -> LearningProcess:
     """Mime Lite (Karimireddy et al., 2021): clients share the state of one optimizer.
@@ -45,56 +45,49 @@ def mime_lite(
     so that it clips, noises, compresses or screens both. Without, the gradients take a plain mean.
     By default it is on just for a private aggregator. Other arguments are `fed_avg`'s.
     """
-    check_optimizer("base_optimizer", base_optimizer)
-    weighting = weighting_for(aggregator, client_weighting)
-    trainer = Trainer(model, batch_size, epochs, local_steps, shuffle, weighting)
-    is_private = aggregator is not None and aggregator.is_private
+    settings = {"algorithm": "mime_lite", **locals()}
+    if not hasattr(base_optimizer, "update"):
+        raise TypeError(f"`base_optimizer` must be an optax optimizer, but got {base_optimizer!r}.")
+    is_private = isinstance(aggregator, AggregationFactory) and aggregator.is_private
     together = is_private if aggregate_gradients is None else aggregate_gradients
     if is_private and not together:
         raise ValueError(
             "With aggregate_gradients=False, Mime's full gradients would go around the private "
             "aggregator and reach the model without noise. Leave `aggregate_gradients` out."
         )
-    whole_pass = Trainer(model, batch_size, shuffle=shuffle)
-    client_work = _client_work(trainer, whole_pass, base_optimizer, together)
-    return with_server(client_work, server_optimizer, aggregator, broadcaster)
+    base = optimizer_finalizer(base_optimizer)
 
+    def client_step(client: Client) -> Trained:
+        train_key, gradient_key = jax.random.split(client.key)
+        shared = client.shared["optimizer"]
+        trained = client.replace(key=train_key).train(base_optimizer, fixed_state=shared)
+        full = client.replace(key=gradient_key, epochs=1, local_steps=None).gradient().update
+        return trained.send((trained.update, full)) if together else trained.send(direct=full)
 
-def _client_work(
-    trainer: Trainer, whole_pass: Trainer, optimizer: optax.GradientTransformation, together: bool
-) -> ClientWork:
-    def train_client(
-        start: ModelWeights, data: fc.Sequence, shared: Any, key: Array, round: Array
-    ) -> Any:
-        def from_shared_state(gradient: Any, trainable: Any) -> Any:
-            return optimizer.update(gradient, at_round(shared, round), trainable)[0]
-
-        train_key, gradient_key = jax.random.split(key)
-        trained = trainer.train(optax.stateless(from_shared_state), start, data, train_key)
-        gradient, _ = whole_pass.gradient(start, data, gradient_key)
-        return trainer.report(trained, start, data, (trained.update(start), gradient))
-
-    def next_fn(state: fc.Value, weights: fc.Value, data: fc.Value) -> Output:
-        shared = fc.federated_broadcast(state.optimizer)
-        clock, (result, sums) = on_clients(train_client, state, weights, data, shared)
-        next_state = OrderedDict(clock, optimizer=state.optimizer)
+    def server_step(server: Server) -> tuple[Any, Any]:
         if together:
-            return Output(next_state, result, pooled(sums))
-        (update, gradient), weight, extras = result
-        next_state["gradient"] = fc.federated_mean(gradient, weight)
-        return Output(next_state, ClientResult(update, weight, extras), pooled(sums))
+            update, full = server.aggregate
+        else:
+            update, full = server.aggregate, fc.federated_mean(server.direct, server.client_weight)
+        old = server.state["optimizer"]
+        new, _, measured = base.next(old, server.trainable, full)
+        is_usable = fc.federated_map(
+            jnp.logical_and, (server.is_valid, measured.update_non_finite == 0)
+        )
+        return {"optimizer": fc.federated_map(optax.tree.where, (is_usable, new, old))}, update
 
-    def receive(state: Any, trainable: Any, aggregate: Any, is_valid: Array) -> tuple[Any, Any]:
-        update, gradient = aggregate if together else (aggregate, state["gradient"])
-        current = at_round(state["optimizer"], state["round"] - 1)
-        _, advanced = optimizer.update(gradient, current, trainable)
-        kept = select(is_valid & all_finite(gradient), advanced, state["optimizer"])
-        return OrderedDict(key=state["key"], round=state["round"], optimizer=kept), update
-
-    return ClientWork(
-        trainer.model,
-        next_fn,
-        lambda weights: new_clock(optimizer=initial_state(optimizer, weights.trainable)),
-        _upload_like=(lambda trainable: (trainable, trainable)) if together else None,
-        _receive=receive,
+    work = local_training(
+        model,
+        base_optimizer,
+        batch_size=batch_size,
+        epochs=epochs,
+        local_steps=local_steps,
+        shuffle=shuffle,
+        client_weighting=client_weighting,
+        aggregator=aggregator,
+        client_step=client_step,
+        server_step=server_step,
+        initialize=lambda weights, population: {"optimizer": base.initialize(weights)},
+        upload_like=(lambda trainable: (trainable, trainable)) if together else None,
     )
+    return compose(broadcaster, work, aggregator, server_optimizer, settings=settings)

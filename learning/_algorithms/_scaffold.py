@@ -1,7 +1,7 @@
 """SCAFFOLD."""
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,19 @@ import optax
 from jax import Array
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_optimizer
-from fedjax_core._util._trees import cast_like, select, wide_zeros
 from fedjax_core.aggregators import AggregationFactory
 
-from .._round._client_rounds import new_clock, on_clients
-from .._round._compose import LearningProcess
-from .._round._local_training import Trainer, Weighting, check_weighting
-from .._round._metrics import pooled
-from .._round._parts import Broadcaster, ClientResult, Output
+from .._round import (
+    Broadcaster,
+    Client,
+    LearningProcess,
+    Server,
+    Trained,
+    compose,
+    local_training,
+    with_penalty,
+)
 from ..models._model import Model, ModelWeights
-from ._client_state import stateful_client_work
-from ._fed_avg import weighting_for, with_server
 
 
 def scaffold(
@@ -28,13 +29,13 @@ def scaffold(
     client_optimizer: optax.GradientTransformation,
     server_optimizer: optax.GradientTransformation | None = None,
     *,
-    variate_weighting: Weighting = "uniform",
+    variate_weighting: Literal["examples", "uniform"] = "uniform",
     batch_size: int = 20,
     epochs: int = 1,
     local_steps: int | None = None,
     shuffle: bool = True,
     aggregator: AggregationFactory | None = None,
-    client_weighting: Weighting | None = None,
+    client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
 ) -> LearningProcess:
     """SCAFFOLD (Karimireddy et al., 2020): control variates cancel the clients' drift.
@@ -50,69 +51,80 @@ def scaffold(
     The variates are a table by client. To run rounds by hand, first size it:
     `process = scaffold(...).for_population(train.num_clients)`.
     """
-    check_optimizer("client_optimizer", client_optimizer)
-    check_weighting("variate_weighting", variate_weighting)
-    weighting = weighting_for(aggregator, client_weighting)
-    trainer = Trainer(model, batch_size, epochs, local_steps, shuffle, weighting)
-    if aggregator is not None and aggregator.is_private:
+    settings = {"algorithm": "scaffold", **locals()}
+    if variate_weighting not in ("examples", "uniform"):
+        raise ValueError(
+            f"`variate_weighting` must be 'examples' or 'uniform', but got {variate_weighting!r}."
+        )
+    if isinstance(aggregator, AggregationFactory) and aggregator.is_private:
         raise ValueError(
             "SCAFFOLD's control variates would go around the private aggregator and reach the "
             "model without noise, and they carry a client's data into later rounds. With a private "
             "aggregator, use mime_lite or fed_prox against drift."
         )
 
-    def train_client(
-        start: ModelWeights, data: fc.Sequence, old: Any, shared: Any, key: Array, round: Array
-    ) -> Any:
-        correction = jax.tree.map(jnp.subtract, shared, old["variate"])
-        optimizer = optax.chain(_correct_and_sum(correction), client_optimizer)
-        trained = trainer.train(optimizer, start, data, key, round)
-        steps = trained.sums["num_batches"]
+    def client_step(client: Client) -> Trained:
+        correction = optax.tree.sub(client.shared, client.state["variate"])
+
+        def tilt(trainable: Any) -> Array:
+            """Its gradient is the correction."""
+            drift = optax.tree.sub(trainable, client.weights.trainable)
+            return optax.tree.sum(optax.tree.mul(correction, drift)).real
+
+        trained = client.train(optax.chain(_SUM_GRADIENTS, with_penalty(client_optimizer, tilt)))
+        total, steps = trained.optimizer_state[0], trained.steps
         new = OrderedDict(
-            variate=jax.tree.map(lambda x: x / jnp.maximum(steps, 1), trained.optimizer_state[0]),
-            weight=jnp.float32(data.length if variate_weighting == "examples" else steps > 0),
+            variate=jax.tree.map(lambda x: x / jnp.maximum(steps, 1), total),
+            weight=jnp.float32(
+                client.data.length if variate_weighting == "examples" else steps > 0
+            ),
         )
-        change = jax.tree.map(jnp.subtract, _share(new), _share(old))
-        result, sums = trainer.report(trained, start, data, (trained.update(start), change))
-        (update, change), weight, extras = result
-        kept = select(sums["rejected_clients"] == 0, new, old)
-        return ClientResult(update, weight, extras), kept, change, sums
+        return trained.send(direct=optax.tree.sub(_share(new), _share(client.state)), state=new)
 
-    def next_fn(state: fc.Value, own: fc.Value, weights: fc.Value, data: fc.Value) -> Output:
-        inputs = weights, data, own, fc.federated_broadcast(state.variates.mean)
-        clock, (result, own, change, sums) = on_clients(train_client, state, *inputs)
-        variates = fc.federated_map(_with_change, (state.variates, fc.federated_sum(change)))
-        return Output(OrderedDict(clock, variates=variates), (result, own), pooled(sums))
+    def server_step(server: Server) -> tuple[Any, Any]:
+        inputs = server.state["variates"], fc.federated_sum(server.direct)
+        return {"variates": fc.federated_map(_with_change, inputs)}, server.aggregate
 
-    client_work = stateful_client_work(model, next_fn, _first_client_state, _first_server_state)
-    return with_server(client_work, server_optimizer, aggregator, broadcaster)
+    work = local_training(
+        model,
+        client_optimizer,
+        batch_size=batch_size,
+        epochs=epochs,
+        local_steps=local_steps,
+        shuffle=shuffle,
+        client_weighting=client_weighting,
+        aggregator=aggregator,
+        client_step=client_step,
+        server_step=server_step,
+        initialize=_first_server_state,
+        initialize_client=lambda weights: OrderedDict(
+            variate=_zeros(weights.trainable), weight=jnp.float32(0)
+        ),
+        shared=lambda state: state["variates"]["mean"],
+    )
+    return compose(broadcaster, work, aggregator, server_optimizer, settings=settings)
 
 
-def _correct_and_sum(correction: Any) -> optax.GradientTransformation:
-    """Adds `correction` to each gradient. Its state is the sum of the uncorrected ones."""
-
-    def update(gradient: Any, total: Any, params: Any = None) -> tuple[Any, Any]:
-        corrected = cast_like(jax.tree.map(jnp.add, gradient, correction), gradient)
-        return corrected, jax.tree.map(jnp.add, total, gradient)
-
-    return optax.GradientTransformation(wide_zeros, update)
+def _zeros(trainable: Any) -> Any:
+    """Variates are sums, so they are at least float32."""
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.result_type(x, jnp.float32)), trainable)
 
 
-def _first_client_state(weights: ModelWeights) -> Any:
-    return OrderedDict(variate=wide_zeros(weights.trainable), weight=jnp.float32(0))
+# It passes the gradients on as they are, and its state is their sum.
+_SUM_GRADIENTS = optax.GradientTransformation(
+    _zeros, lambda gradient, total, params=None: (gradient, optax.tree.add(total, gradient))
+)
 
 
 def _first_server_state(weights: ModelWeights, population: int) -> Any:
-    mean, seen = wide_zeros(weights.trainable), jnp.int32(0)
-    return new_clock(
-        variates=OrderedDict(mean=mean, weight=jnp.float32(0), seen=seen, population=population)
-    )
+    mean, weight, seen = _zeros(weights.trainable), jnp.float32(0), jnp.int32(0)
+    return {"variates": OrderedDict(mean=mean, weight=weight, seen=seen, population=population)}
 
 
 def _share(client: Any) -> tuple[Any, Array, Array]:
     """What a client adds to the population's weighted sum, total weight and count of the seen."""
     weight = client["weight"]
-    return jax.tree.map(lambda x: weight * x, client["variate"]), weight, jnp.int32(weight > 0)
+    return optax.tree.scale(weight, client["variate"]), weight, jnp.int32(weight > 0)
 
 
 def _with_change(old: Any, change: tuple[Any, Array, Array]) -> Any:

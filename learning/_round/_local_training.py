@@ -1,8 +1,9 @@
-"""The one loop in which a client goes over its batches, and FedAvg's client work."""
+"""Client work from one client's function: keys, state, screening and pooled metrics."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,200 +11,189 @@ import optax
 from jax import Array
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_instance, check_integer, check_optimizer
-from fedjax_core._util._trees import any_key, cast_like, wide_zeros
+from fedjax_core._util._checks import check_instance, check_optimizer
+from fedjax_core._util._trees import all_finite, any_key, select
+from fedjax_core.aggregators import AggregationFactory
 
 from ..models._model import Model, ModelWeights
-from ._client_rounds import plain_client_work, screened
-from ._metrics import Sums, add_sums, batch_sums
-from ._parts import ClientResult, ClientWork, initial_state
-from ._schedules import at_round
+from ._client import Client, Trained
+from ._metrics import pooled
+from ._optimizers import at_round
+from ._parts import (
+    ClientResult,
+    ClientWork,
+    Output,
+    Server,
+    float_changes,
+    holds_data,
+    stateful_client_work,
+)
 
-Weighting = Literal["examples", "uniform"]
-
-
-class Trained(NamedTuple):
-    """Where a client's loop ends."""
-
-    trainable: Any
-    optimizer_state: Any
-    non_trainable: Any  # None if the model never changes it.
-    sums: Sums
-
-    def weights(self, start: ModelWeights) -> ModelWeights:
-        return ModelWeights(self.trainable, _latest(start, self.non_trainable))
-
-    def update(self, start: ModelWeights) -> Any:
-        return jax.tree.map(jnp.subtract, start.trainable, self.trainable)
-
-
-class Trainer:
-    """Local functions for one client. Algorithms differ in the optimizer that they hand it."""
-
-    def __init__(
-        self,
-        model: Model,
-        batch_size: int = 20,
-        epochs: int = 1,
-        local_steps: int | None = None,
-        shuffle: bool = True,
-        client_weighting: Weighting = "examples",
-    ) -> None:
-        check_instance("model", model, Model)
-        check_weighting("client_weighting", client_weighting)
-        self.model, self._shuffle, self._weighting = model, shuffle, client_weighting
-        self._batch_size = check_integer("batch_size", batch_size, 1)
-        self._epochs = check_integer("epochs", epochs, 1)
-        self._steps = None if local_steps is None else check_integer("local_steps", local_steps, 1)
-        if local_steps is not None and epochs != 1:
-            raise ValueError(
-                f"Give `epochs` or `local_steps`, but not both: got {epochs} and {local_steps}."
-            )
-        # Jitted so that its trace is kept, however often the loop around it is traced.
-        self._measure = jax.jit(functools.partial(_batch_gradient, model), inline=True)
-
-    def train(
-        self,
-        optimizer: optax.GradientTransformation,
-        start: ModelWeights,
-        data: fc.Sequence,
-        key: Array,
-        round: Array | int = 0,
-    ) -> Trained:
-        """Starts `optimizer` afresh, and steps on the mean loss of each batch."""
-
-        def advance(trainable: Any, state: Any, gradient: Any, examples: Array) -> tuple[Any, Any]:
-            changes, state = optimizer.update(gradient, state, trainable)
-            return optax.apply_updates(trainable, changes), state
-
-        fresh = at_round(initial_state(optimizer, start.trainable), round)
-        return self._loop(advance, (start.trainable, fresh), start, data, key)
-
-    def gradient(self, start: ModelWeights, data: fc.Sequence, key: Array) -> tuple[Any, Trained]:
-        """The mean gradient at `start` over the batches' examples; zeros if there are none."""
-
-        def advance(_: None, total: Any, gradient: Any, examples: Array) -> tuple[None, Any]:
-            wide = cast_like(gradient, total)
-            return None, jax.tree.map(lambda t, g: t + g * examples, total, wide)
-
-        end = self._loop(advance, (None, wide_zeros(start.trainable)), start, data, key)
-        count = jnp.maximum(end.sums["num_examples"], 1)
-        mean = jax.tree.map(lambda total: total / count, end.optimizer_state)
-        return cast_like(mean, start.trainable), end._replace(trainable=start.trainable)
-
-    def report(
-        self, trained: Trained, start: ModelWeights, data: fc.Sequence, upload: Any = None
-    ) -> tuple[ClientResult, Sums]:
-        """What the client sends, by default its update, and its metrics; zeros if not finite."""
-        checked = upload
-        if upload is None:
-            # XLA would store an update that two steps read, so the check reads its negative.
-            upload = trained.update(start)
-            checked = jax.tree.map(jnp.subtract, trained.trainable, start.trainable)
-        examples = trained.sums["num_examples"] if self._steps is None else data.length
-        weight = jnp.float32(examples if self._weighting == "examples" else 1)
-        result = ClientResult(upload, weight, trained.non_trainable)
-        return screened(start, result, trained.sums, checked)
-
-    def _batches(self, data: fc.Sequence, key: Array) -> fc.Sequence:
-        # Rows beyond the largest client could only be padding.
-        size = min(self._batch_size, data.max_length or self._batch_size)
-        batches = (data.shuffle(key) if self._shuffle else data).batch(size)
-        passes = self._steps or self._epochs
-        batches = batches.repeat(passes) if passes > 1 else batches
-        return batches if self._steps is None else batches.take(self._steps)
-
-    def _loop(
-        self,
-        advance: Callable[[Any, Any, Any, Array], tuple[Any, Any]],
-        first: tuple[Any, Any],
-        start: ModelWeights,
-        data: fc.Sequence,
-        key: Array,
-    ) -> Trained:
-        """Weights that never change are `None` in the carry, and are read from `start`."""
-        shuffle_key, model_key = jax.random.split(key)
-        batches = self._batches(data, shuffle_key)
-
-        def step(carry: Trained, batch: Any) -> Trained:
-            trainable, state, non_trainable, sums = carry
-            current = ModelWeights(
-                start.trainable if trainable is None else trainable, _latest(start, non_trainable)
-            )
-            key = jax.random.fold_in(model_key, sums["num_batches"]) if is_random else any_key()
-            gradient, non_trainable, new_sums = self._measure(current, *batch, key)
-            trainable, state = advance(trainable, state, gradient, new_sums["num_examples"])
-            return Trained(trainable, state, non_trainable, add_sums(sums, new_sums))
-
-        trace = jax.make_jaxpr(self._measure, return_shape=True)
-        traced, (_, changed, sums) = trace(start, *batches.element_spec, key)
-        # JAX prunes nothing inside a loop, and keys that nobody uses are slow to compile.
-        is_random = _uses_last_input(traced.jaxpr)
-        non_trainable = None if changed is None else start.non_trainable
-        zero = jax.tree.map(jnp.zeros_like, sums)
-        return batches.reduce(Trained(*first, non_trainable, zero), step)
-
-
-def _batch_gradient(
-    model: Model, weights: ModelWeights, batch: Any, mask: Array, key: Array
-) -> tuple[Any, Any, Sums]:
-    """The gradient of the mean loss, the new non-trainable state or `None`, and the sums."""
-
-    def mean_loss(trainable: Any) -> tuple[Array, Any]:
-        current = weights._replace(trainable=trainable)
-        output = model._apply(current, batch, mask, key, training=True)
-        sums = batch_sums(output, mask)
-        return sums["loss"][0] / jnp.maximum(sums["num_examples"], 1), (output.non_trainable, sums)
-
-    gradient, (non_trainable, sums) = jax.grad(mean_loss, has_aux=True)(weights.trainable)
-    return gradient, non_trainable, sums
-
-
-def _latest(start: ModelWeights, non_trainable: Any) -> Any:
-    return start.non_trainable if non_trainable is None else non_trainable
-
-
-def _uses_last_input(jaxpr: Any) -> bool:
-    used = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
-    return any(var is jaxpr.invars[-1] for var in used)
-
-
-def check_weighting(name: str, weighting: Any) -> None:
-    if weighting not in ("examples", "uniform"):
-        raise ValueError(f"`{name}` must be 'examples' or 'uniform', but got {weighting!r}.")
+_CLOCK = "key", "round"
 
 
 def local_training(
     model: Model,
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation | None,
     *,
     batch_size: int = 20,
     epochs: int = 1,
     local_steps: int | None = None,
     shuffle: bool = True,
-    client_weighting: Weighting = "examples",
+    client_weighting: Literal["examples", "uniform"] | None = "examples",
+    aggregator: AggregationFactory | None = None,
+    client_step: Callable[[Client], Trained] | None = None,
+    server_step: Callable[[Server], tuple[Any, Any]] | None = None,
+    initialize: Callable[[ModelWeights, Any], Mapping[str, Any]] | None = None,
+    initialize_client: Callable[[ModelWeights], Any] | None = None,
+    shared: Callable[[Any], Any] = lambda state: state,
+    upload_like: Callable[[Any], Any] | None = None,
 ) -> ClientWork:
-    """Each client starts `optimizer` afresh and steps on the mean loss of each of its batches.
+    """Client work in which each client goes over its batches. By default it is FedAvg's.
 
-    A pass's last batch may be short. A client whose update is not finite sends zeros with
-    weight 0, and counts in `rejected_clients` and in no other metric.
+    A client is rejected if anything that it sends is NaN or Inf. It then sends zeros
+    with weight 0, keeps its old state, and counts in `rejected_clients` and in no other metric.
 
     Args:
       model: What to train.
-      optimizer: The clients' optax optimizer.
-      batch_size: Examples a step.
+      optimizer: The clients' optax optimizer, or `None` if `client_step` needs none.
+      batch_size: Examples a step. A pass's last batch may be short.
       epochs: Passes over a client's examples.
       local_steps: In place of `epochs`: every client with examples takes exactly so many steps,
         in as many passes as that needs.
       shuffle: Whether each pass takes the examples in a new random order.
       client_weighting: `"examples"` weighs a client by the examples that it holds, times
-        `epochs`; `"uniform"` gives each client the weight 1.
+        `epochs`, and `"uniform"` gives each client the weight 1. `None` is the first, or the
+        second if `aggregator` is unweighted.
+      aggregator: The one that `compose` will get, which `client_weighting` must suit.
+      client_step: A local function from a `Client` to a `Trained`. By default it is
+        `lambda client: client.train(optimizer)`.
+      server_step: Is written with intrinsics, and runs between the aggregator and the finalizer.
+        From a `Server` it gives the server's new state, and the update for the finalizer.
+      initialize: A local function from the initial `ModelWeights` and the number of clients to the
+        server's state, a dict. The number is `None` unless clients keep a state.
+      initialize_client: A local function from the initial `ModelWeights` to every client's first
+        state, which is kept as in `stateful_client_work`.
+      shared: Picks what the clients get of the server's state. By default they get all of it.
+      upload_like: As for `ClientWork`.
     """
-    trainer = Trainer(model, batch_size, epochs, local_steps, shuffle, client_weighting)
-    check_optimizer("client_optimizer", optimizer)
+    batching: dict[str, Any] = {"batch_size": batch_size, "epochs": epochs, "shuffle": shuffle}
+    # The copies of this one share one trace of the model.
+    blank = Client(model, None, None, None, local_steps=local_steps, **batching)
+    is_uniform = _is_uniform(client_weighting, aggregator)
+    if client_step is None or optimizer is not None:
+        check_optimizer("client_optimizer", optimizer)
 
-    def train_client(start: ModelWeights, data: fc.Sequence, key: Array, round: Array) -> Any:
-        trained = trainer.train(optimizer, start, data, key, round)
-        return trainer.report(trained, start, data)
+    def first_state(weights: ModelWeights, population: int | None = None) -> Any:
+        own = {} if initialize is None else initialize(weights, population)
+        if not isinstance(own, Mapping) or own.keys() & _CLOCK:
+            raise TypeError(
+                "`initialize` must give a dict without the names `key` and `round`, which are "
+                f"taken, but gave {str(own)[:200]}."
+            )
+        # The process's seed replaces the key.
+        return OrderedDict(key=any_key(), round=jnp.int32(0), **own)
 
-    return plain_client_work(model, train_client)
+    def train_client(given: Any) -> Any:
+        client = blank.replace(**at_round(given, given["round"]))
+        trained = client.train(optimizer) if client_step is None else client_step(client)
+        _check_step(trained, server_step is not None, initialize_client is not None)
+        return _screened(client, trained, is_uniform)
+
+    def work(state: fc.Value, kept: fc.Value | None, weights: fc.Value, data: fc.Value) -> Output:
+        key = fc.federated_map(jax.random.fold_in, (state.key, state.round))
+        given = OrderedDict(weights=weights, data=data, key=fc.federated_split_key(key))
+        given["round"] = fc.federated_broadcast(state.round)
+        if own := _server_state(state):
+            given["shared"] = fc.federated_broadcast(shared(own))
+        if kept is not None:
+            given["state"] = kept
+        result, sums, direct, kept_now = fc.federated_map(train_client, (given,))
+        next_state = OrderedDict(key=state.key, round=state.round + 1, **own)
+        handed_on = next_state if server_step is None else (next_state, direct)
+        return Output(handed_on, result if kept is None else (result, kept_now), pooled(sums))
+
+    def finish(server: Server) -> tuple[Any, Any]:
+        assert server_step is not None
+        state, direct = server.state if initialize_client is None else server.state["server"]
+        if server.is_private and holds_data(direct):
+            raise ValueError(
+                "This algorithm's clients send values that would go around the private aggregator "
+                "and reach the model without noise. Send them as part of the update, as mime_lite "
+                "does with aggregate_gradients=True, or use another algorithm."
+            )
+        old = OrderedDict((name, x) for name, x in state.items() if name not in _CLOCK)
+        new, update = server_step(server._replace(state=old, direct=direct))
+        state = OrderedDict(state, **{name: new[name] for name in old})
+        return state if initialize_client is None else server.state | {"server": state}, update
+
+    if initialize_client is None:
+        whole = ClientWork(model, lambda state, *inputs: work(state, None, *inputs), first_state)
+    else:
+        whole = stateful_client_work(model, work, initialize_client, first_state)
+    return dataclasses.replace(whole, server_step=server_step and finish, upload_like=upload_like)
+
+
+def _is_uniform(weighting: str | None, aggregator: AggregationFactory | None) -> bool:
+    if weighting not in ("examples", "uniform", None):
+        raise ValueError(
+            f"`client_weighting` must be 'examples' or 'uniform', but got {weighting!r}."
+        )
+    if aggregator is None:
+        return weighting == "uniform"
+    check_instance("aggregator", aggregator, AggregationFactory)
+    if weighting == "examples" and not aggregator.is_weighted:
+        raise ValueError(
+            f"client_weighting='examples' needs a weighted aggregator, but {aggregator!r} is "
+            "unweighted. Pass client_weighting=None, or use MeanFactory()."
+        )
+    return weighting == "uniform" or not aggregator.is_weighted
+
+
+def _server_state(state: Any) -> OrderedDict[str, fc.Value]:
+    """What `initialize` made, with any `by_round` optimizers in it set to this round."""
+    names = [name for name in state.type_signature.member.names if name not in _CLOCK]
+    current = fc.federated_map(at_round, (state, state.round)) if names else state
+    return OrderedDict((name, current[name]) for name in names)
+
+
+def _check_step(trained: Any, has_server_step: bool, has_table: bool) -> None:
+    if not isinstance(trained, Trained):
+        raise TypeError(
+            "`client_step` must return what `client.train` gives, or that result's `send(...)`, "
+            f"but returned a {type(trained).__name__}."
+        )
+    if trained._direct is not None and not has_server_step:
+        raise TypeError("The clients send `direct` values, but no `server_step` receives them.")
+    if trained._state is not None and not has_table:
+        raise TypeError("The clients keep a `state`, so local_training needs `initialize_client`.")
+
+
+def _screened(client: Client, trained: Trained, is_uniform: bool) -> tuple[Any, ...]:
+    """The `ClientResult`, the sums of the metrics, the direct values and the client's state."""
+    weight = trained._weight
+    if weight is None:
+        weight = 1 if is_uniform else trained._examples
+    checked = trained._update
+    if checked is None:
+        # XLA would store an update that two steps read, so the check reads its negative.
+        checked = jax.tree.map(jnp.subtract, trained.weights.trainable, trained._start.trainable)
+    received = None if trained._extras is None else client.weights.non_trainable
+    changes = float_changes(trained._extras, received)
+    is_finite = all_finite((checked, trained._weight, trained._direct, changes))
+    sent = trained.update, jnp.float32(weight), trained._sums, trained._direct
+    kept = trained._extras, client.state if trained._state is None else trained._state
+    rejected = jax.tree.map(jnp.zeros_like, sent), (received, client.state)
+    (update, weight, sums, direct), (extras, state) = select(is_finite, (sent, kept), rejected)
+    sums = OrderedDict(sums, rejected_clients=jnp.int32(~is_finite))
+    return ClientResult(update, weight, extras), sums, direct, state
+
+
+class Trainer:
+    def __init__(self, model: Model, batch_size: int, epochs: int, steps: Any, shuffle: bool):
+        settings: Any = {"epochs": epochs, "local_steps": steps, "shuffle": shuffle}
+        self._client = Client(model, None, None, None, batch_size=batch_size, **settings)
+
+    def train(self, optimizer: Any, start: Any, data: Any, key: Array) -> Any:
+        weights = self._client.replace(weights=start, data=data, key=key).train(optimizer).weights
+        return type("Trained", (), {"weights": staticmethod(lambda start: weights)})

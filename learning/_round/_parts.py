@@ -1,20 +1,24 @@
 """The parts of an algorithm that `compose` joins, and the ones that most algorithms share."""
 
 import dataclasses
+import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_optimizer
-from fedjax_core._util._trees import all_finite
+from fedjax_core._util._checks import check_instance, check_optimizer
+from fedjax_core._util._trees import all_finite, any_key, is_key
+from fedjax_core.aggregators import UniformQuantizationFactory
 
 from ..models._model import Model, ModelWeights
+from ._optimizers import initial_state, take_step
 
 Output = fc.MeasuredProcessOutput
 
@@ -31,19 +35,22 @@ class Broadcaster:
       next: `next(state, weights)`, written with intrinsics, returns a `fc.MeasuredProcessOutput`
         whose result is the `ModelWeights` at the clients.
       initialize: A local function from the initial `ModelWeights` to this part's state.
+      settings: How it was made, as for `compose`, or `None`. A changed copy has none.
     """
 
     next: Callable[[fc.Value, fc.Value], Any] = lambda state, weights: Output(
         state, fc.federated_broadcast(weights), ()
     )
     initialize: Callable[[ModelWeights], Any] = _no_state
+    settings: Mapping[str, Any] | None = dataclasses.field(default=None, init=False, compare=False)
 
 
 class ClientResult(NamedTuple):
     """What each client sends.
 
     Attributes:
-      update: Like the trainable weights. It is `start - end`, so that it points like a gradient.
+      update: Like the trainable weights, unless the work has an `upload_like`. It is
+        `start - end`, so that it points like a gradient.
       weight: A float32 scalar. An unweighted aggregator does not see it.
       extras: The client's new non-trainable state, or `None`. It bypasses the aggregator and the
         finalizer: floats are averaged by `weight`, and integers and booleans take the largest.
@@ -54,9 +61,32 @@ class ClientResult(NamedTuple):
     extras: Any = None
 
 
+class Server(NamedTuple):
+    """What a `server_step` gets, once the aggregator has run.
+
+    Attributes:
+      state: The client work's own state, at the server.
+      trainable: The trainable weights before this round's step, at the server.
+      aggregate: The aggregator's result, at the server.
+      is_valid: A boolean at the server, which is false if the round is going to be skipped.
+      is_private: Whether the aggregate comes from a differentially private mechanism.
+      client_weight: Each client's weight, at the clients. It is 0 for a rejected client.
+      direct: Under `local_training`, what each client gave `Trained.send` as `direct`. It is at
+        the clients, for the step to aggregate, and is zeros for a rejected client.
+    """
+
+    state: Any
+    trainable: fc.Value
+    aggregate: fc.Value
+    is_valid: fc.Value
+    is_private: bool
+    client_weight: fc.Value
+    direct: Any = None
+
+
 @dataclasses.dataclass(frozen=True)
 class ClientWork:
-    """What clients do with the model and their data.
+    """What clients do with the model and their data. `local_training` makes the usual kinds.
 
     Attributes:
       model: Gives the initial weights, and is what `simulate` evaluates.
@@ -64,20 +94,21 @@ class ClientWork:
         `fc.MeasuredProcessOutput` whose result is a `ClientResult` at the clients. Its
         measurements are the round's `train` metrics.
       initialize: A local function from the initial `ModelWeights` to this part's state.
+      server_step: Is written with intrinsics, and runs between the aggregator and the finalizer.
+        From a `Server`, whose `state` is the one that `next` gave, it gives the state for the next
+        round and the update for the finalizer. By default that update is the aggregate.
+      upload_like: From the trainable weights to a value with the shapes of what the aggregator
+        gets, if that is not like them. The aggregator's state is made before any client has run.
+      needs_population: Whether `initialize` also takes the number of clients, a Python int.
     """
 
     model: Model
     next: Callable[[fc.Value, fc.Value, fc.Value], Any]
-    initialize: Callable[[ModelWeights], Any] = _no_state
+    initialize: Callable[..., Any] = _no_state
     _: dataclasses.KW_ONLY
-    # From the trainable weights to what the aggregator gets, if that is not like them.
-    _upload_like: Callable[[Any], Any] | None = None
-    # A local step at the server, between the aggregator and the finalizer. From the state that
-    # `next` gave, the trainable weights, the aggregate and whether that is valid, it gives the
-    # state for the next round and the update.
-    _receive: Callable[[Any, Any, Any, Array], tuple[Any, Any]] | None = None
-    # For work that keeps a table by client: the same work, for a population of some size.
-    _sized: Callable[[int], "ClientWork"] | None = None
+    server_step: Callable[[Server], tuple[Any, Any]] | None = None
+    upload_like: Callable[[Any], Any] | None = None
+    needs_population: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,9 +130,9 @@ def optimizer_finalizer(optimizer: optax.GradientTransformation) -> Finalizer:
     check_optimizer("server_optimizer", optimizer)
 
     def server_step(state: Any, trainable: Any, update: Any) -> Output:
-        changes, state = optimizer.update(update, state, trainable)
+        trainable, state = take_step(optimizer, update, state, trainable, None)
         measured = OrderedDict(update_non_finite=jnp.int32(~all_finite(update)))
-        return Output(state, optax.apply_updates(trainable, changes), measured)
+        return Output(state, trainable, measured)
 
     return Finalizer(
         next=lambda *inputs: fc.federated_map(server_step, inputs),
@@ -109,14 +140,118 @@ def optimizer_finalizer(optimizer: optax.GradientTransformation) -> Finalizer:
     )
 
 
-def initial_state(optimizer: optax.GradientTransformation, trainable: Any) -> Any:
-    """The optimizer's first state, in the dtypes that a step gives it.
+def quantizing_broadcaster(
+    bits: Any, *, threshold: int = 0, stochastic: bool = True
+) -> Broadcaster:
+    """Sends the trainable weights as `UniformQuantizationFactory` rounds them.
 
-    A float32 setting promotes the state of half-precision weights, but a state keeps one type.
+    All clients get the same rounding, drawn anew in each round. The server keeps its exact
+    weights, and non-trainable state is sent as it is. The measurement `bits` is one client's
+    download, scales included: an int32, or a float32 from 2**31 on.
+
+    Args:
+      bits: From 1 to 16. One number, or a structure like the trainable weights' with one number
+        for each leaf or for each group of leaves.
+      threshold: Only leaves of more than this many entries are quantized.
+      stochastic: Whether to round at random, without bias, and not to the nearest level.
     """
-    state = optimizer.init(trainable)
-    widest = jax.dtypes.canonicalize_dtype(float).itemsize
-    if all(x.dtype.itemsize >= widest for x in jax.tree.leaves(trainable)):
-        return state
-    _, stepped = jax.eval_shape(optimizer.update, trainable, state, trainable)
-    return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, stepped)
+    settings = {"broadcaster": "quantizing_broadcaster", **locals()}
+    quantizer = UniformQuantizationFactory(bits, threshold=threshold, stochastic=stochastic)
+
+    def quantize(key: Array, weights: ModelWeights) -> Output:
+        next_key, key = jax.random.split(key)
+        rounded = weights._replace(trainable=quantizer.quantize(weights.trainable, key))
+        size = quantizer.upload_bits(fc.type_of(weights.trainable))
+        size += _plain_bits(fc.type_of(weights.non_trainable))
+        measured = OrderedDict(bits=np.int32(size) if size < 2**31 else np.float32(size))
+        return Output(next_key, rounded, measured)
+
+    def send(state: fc.Value, weights: fc.Value) -> Output:
+        state, rounded, measured = fc.federated_map(quantize, (state, weights))
+        return Output(state, fc.federated_broadcast(rounded), measured)
+
+    broadcaster = Broadcaster(send, lambda weights: any_key())  # The seed replaces the key.
+    object.__setattr__(broadcaster, "settings", settings)
+    return broadcaster
+
+
+def _plain_bits(type_: fc.Type) -> int:
+    broadcast = fc.federated_computation(fc.federated_broadcast, fc.at_server(type_))
+    return fc.communication(broadcast).broadcast
+
+
+def stateful_client_work(
+    model: Model,
+    next: Callable[[fc.Value, fc.Value, fc.Value, fc.Value], Any],
+    initialize_client: Callable[[ModelWeights], Any],
+    initialize: Callable[[ModelWeights, int], Any] = lambda weights, population: (),
+) -> ClientWork:
+    """Client work in which each client gets back, by id, the state that it last returned.
+
+    The states are a table in the process's state, which `get_client_states` reads. So the process
+    needs `for_population`, which `simulate` calls, and which refuses a table that cannot fit.
+    A cohort that holds a client twice is refused, and no epsilon is reported for such work.
+
+    Args:
+      model: Gives the initial weights, and is what `simulate` evaluates.
+      next: `next(state, client_state, weights, data)`, written with intrinsics, returns a
+        `fc.MeasuredProcessOutput` whose result is `(ClientResult, client_state)` at the clients.
+      initialize_client: A local function from the initial `ModelWeights` to every client's first
+        state. A key in it is replaced by one for each client.
+      initialize: A local function from the initial `ModelWeights` and the number of clients, a
+        Python int, to `state`, which is at the server.
+    """
+    check_instance("model", model, Model)
+
+    def next_fn(state: fc.Value, weights: fc.Value, data: fc.Value) -> Output:
+        own = fc.federated_gather(state.clients)
+        server, result, measurements = next(state.server, own, weights, data)
+        if len(result) != 2:
+            raise TypeError(
+                "The result of stateful client work must be a pair: the ClientResult, and the "
+                f"client's new state. Got {len(result)} items."
+            )
+        sent, own = result
+        table = fc.federated_scatter(state.clients, own)
+        return Output(OrderedDict(server=server, clients=table), sent, measurements)
+
+    def first_state(weights: ModelWeights, population: int) -> Any:
+        row = jax.tree.map(jnp.asarray, initialize_client(weights))
+        _check_table_fits(row, population)
+        table = jax.tree.map(lambda x: jnp.broadcast_to(x, (population, *x.shape)), row)
+        return OrderedDict(server=initialize(weights, population), clients=table)
+
+    return ClientWork(model, next_fn, first_state, needs_population=True)
+
+
+def _check_table_fits(row: Any, population: int) -> None:
+    if not (leaves := jax.tree.leaves(row)):
+        raise ValueError(f"`initialize_client` must give at least one array, but gave {row!r}.")
+    row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+    if 2 * population * row_bytes > (memory := fc.device_memory()):
+        raise ValueError(
+            f"The clients' states need a table of {population * row_bytes / 1e9:,.1f} GB: "
+            f"{population:,} clients, with {row_bytes:,} bytes each. A round holds it twice, and "
+            f"the device has {memory / 1e9:,.1f} GB. Use fewer clients, a smaller model, or an "
+            "algorithm whose clients keep no state, such as mime_lite."
+        )
+
+
+def float_changes(new: Any, old: Any) -> list[Array]:
+    """`new - old` for each floating leaf. What stayed as it was gives 0, even a mask's -inf."""
+
+    def floats(tree: Any) -> list[Array]:
+        return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+    return [jnp.where(a == b, 0, a - b) for a, b in zip(floats(new), floats(old), strict=True)]
+
+
+def holds_data(sent: fc.Value | None) -> bool:
+    """Whether it has any leaf but keys, which the server never takes from clients."""
+
+    def is_in(type_: fc.Type) -> bool:
+        if isinstance(type_, fc.FederatedType):
+            return is_in(type_.member)
+        return any(map(is_in, type_)) if isinstance(type_, fc.StructType) else not is_key(type_)
+
+    return sent is not None and is_in(sent.type_signature)

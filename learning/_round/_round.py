@@ -9,30 +9,38 @@ import numpy as np
 from jax import Array
 
 import fedjax_core as fc
-from fedjax_core._util._trees import all_finite, select
-from fedjax_core.aggregators import AggregationFactory
+from fedjax_core import aggregators
+from fedjax_core._util._trees import all_finite, is_key, select
 
-from ..models._model import ModelWeights, as_weights
-from ._extras import merge_extras
-from ._parts import Broadcaster, ClientWork, Finalizer
-from ._schedules import at_round
+from ..models._model import ModelVersions, ModelWeights, as_weights
+from ._optimizers import at_round
+from ._parts import Broadcaster, ClientWork, Finalizer, Server, float_changes, holds_data
 
 
 class Parts(NamedTuple):
     broadcaster: Broadcaster
     client_work: ClientWork
-    aggregator: AggregationFactory
+    aggregator: aggregators.AggregationFactory
     finalizer: Finalizer
 
 
-def build_round(parts: Parts, population: int | None) -> tuple[fc.Computation, fc.Computation]:
+def build_round(
+    parts: Parts, population: int | None, versions: ModelVersions
+) -> tuple[fc.Computation, fc.Computation]:
     """The computations `initialize(seed)` and `next(state, cohort)`."""
     broadcaster, client_work, aggregator, finalizer = parts
-    model = client_work.model
     aggregation = _aggregation(aggregator, upload_type(client_work), population)
+    is_private = aggregator.is_private or bool(aggregators.private_mechanisms(aggregation))
+    if is_private:
+        refuse_weights(aggregator)
 
     def initial_weights(seed: Array) -> ModelWeights:
-        return model._initial_weights(jax.random.key(seed, impl="threefry2x32"))
+        return client_work.model._initial_weights(jax.random.key(seed, impl="threefry2x32"))
+
+    def initial_work(weights: ModelWeights) -> Any:
+        if client_work.needs_population:
+            return client_work.initialize(weights, population)
+        return client_work.initialize(weights)
 
     @fc.federated_computation(fc.at_server(jnp.uint32))
     def initialize(seed: fc.Value) -> fc.Value:
@@ -41,7 +49,7 @@ def build_round(parts: Parts, population: int | None) -> tuple[fc.Computation, f
             round=fc.federated_value(np.int32(0), fc.SERVER),
             model_weights=weights,
             broadcaster=fc.federated_map(broadcaster.initialize, weights),
-            client_work=fc.federated_map(client_work.initialize, weights),
+            client_work=fc.federated_map(initial_work, weights),
             aggregator=aggregation.initialize(),
             finalizer=fc.federated_map(finalizer.initialize, weights),
         )
@@ -50,36 +58,37 @@ def build_round(parts: Parts, population: int | None) -> tuple[fc.Computation, f
     @fc.federated_computation(initialize.type_signature.result, None)
     def run_round(state: fc.Value, cohort: fc.Value) -> tuple[fc.Value, fc.Value]:
         _check_cohort(cohort)
+        versions.record(cohort.type_signature)
         weights = state.model_weights
         sent = broadcaster.next(state.broadcaster, weights)
         worked = client_work.next(state.client_work, sent.result, cohort)
-        update, weight, extras = worked.result
-        uploads = (update, weight) if aggregator.is_weighted else (update,)
-        aggregated = aggregation.next(state.aggregator, *uploads)
+        upload, weight, extras = worked.result
+        with_model = aggregators.ServerModel(*weights).put_in(state.aggregator)
+        aggregated = _aggregate(aggregation, with_model, upload, weight)
 
-        if aggregator.is_private:
+        if is_private:
             _refuse_extras(extras)
             # Skipping an empty round would reveal that it was empty.
             non_trainable, total_weight = weights.non_trainable, fc.federated_value(1.0, fc.SERVER)
         else:
-            non_trainable = merge_extras(
+            non_trainable = _merge_extras(
                 weights.non_trainable, sent.result.non_trainable, extras, weight
             )
             counted = weight if aggregator.is_weighted else fc.federated_value(1.0, fc.CLIENTS)
             total_weight = fc.federated_sum(counted)
         is_valid = fc.federated_map(_is_valid, (aggregated.result, total_weight))
-        work_state, update, is_valid = receive(
-            client_work, worked.state, weights.trainable, aggregated.result, is_valid
-        )
+
+        work_state, update = worked.state, aggregated.result
+        if client_work.server_step is not None:
+            server = Server(work_state, weights.trainable, update, is_valid, is_private, weight)
+            work_state, update = client_work.server_step(server)
+            is_valid = fc.federated_map(_is_valid, (update, is_valid))
+
         scheduled = fc.federated_map(at_round, (state.finalizer, state.round))
         stepped = finalizer.next(scheduled, weights.trainable, update)
+        new = ModelWeights(stepped.result, non_trainable), stepped.state
         (weights, finalizer_state), skipped = fc.federated_map(
-            _step_unless_void,
-            (
-                (ModelWeights(stepped.result, non_trainable), _at_server(stepped.state)),
-                (weights, state.finalizer),
-                is_valid,
-            ),
+            _step_if_valid, (new, (weights, state.finalizer), is_valid)
         )
         next_state = OrderedDict(
             round=state.round + 1,
@@ -104,21 +113,33 @@ def build_round(parts: Parts, population: int | None) -> tuple[fc.Computation, f
 def receive(
     work: ClientWork, state: Any, trainable: fc.Value, aggregate: fc.Value, is_valid: fc.Value
 ) -> tuple[Any, ...]:
-    """The client work's state for the next round, the finalizer's update, and its validity."""
-    if (function := work._receive) is None:
+    if work.server_step is None:
         return state, aggregate, is_valid
+    weight = fc.federated_value(1.0, fc.CLIENTS)
+    return *work.server_step(Server(state, trainable, aggregate, is_valid, True, weight)), is_valid
 
-    def received(state: Any, trainable: Any, aggregate: Any, is_valid: Array) -> Any:
-        state, update = function(state, trainable, aggregate, is_valid)
-        return state, update, is_valid & all_finite(update)
 
-    return tuple(fc.federated_map(received, (state, trainable, aggregate, is_valid)))
+def upload_type(work: ClientWork) -> fc.Type:
+    """The type of what each client gives the aggregator."""
+    shapes = work.model._shapes
+    trainable = as_weights(shapes).trainable
+    if not (leaves := jax.tree.leaves_with_path(trainable)):
+        raise ValueError(f"The model has nothing to train: its `init` gives {shapes!r}.")
+    for path, leaf in leaves:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            raise TypeError(
+                f"The trainable weight `{jax.tree_util.keystr(path)}` is {leaf.dtype}, which has "
+                "no gradient. Return ModelWeights(trainable, non_trainable) from `init`, with "
+                "counters and keys in `non_trainable`."
+            )
+    like = work.upload_like
+    return fc.type_of(trainable if like is None else jax.eval_shape(like, trainable))
 
 
 def _aggregation(
-    aggregator: AggregationFactory, update: fc.Type, population: int | None
+    aggregator: aggregators.AggregationFactory, upload: fc.Type, population: int | None
 ) -> fc.AggregationProcess:
-    types = (update, jnp.float32) if aggregator.is_weighted else (update,)
+    types = (upload, jnp.float32) if aggregator.is_weighted else (upload,)
     tables = {"population": population} if aggregator.needs_population else {}
     process = aggregator.create(*types, **tables)
     if process.is_weighted != aggregator.is_weighted:
@@ -128,27 +149,20 @@ def _aggregation(
         )
     output = process.next.type_signature.result
     assert isinstance(output, fc.StructType)
-    if not fc.at_server(update).is_assignable_from(output["result"]):
+    if not fc.at_server(upload).is_assignable_from(output["result"]):
         raise TypeError(f"{aggregator!r} gives no single update, so it cannot train a model.")
     return process
 
 
-def upload_type(work: ClientWork) -> fc.Type:
-    """The type of what each client gives the aggregator."""
-    model = work.model
-    trainable = as_weights(model._shapes).trainable
-    leaves = jax.tree.leaves_with_path(trainable)
-    if not leaves:
-        raise ValueError(f"The model has nothing to train: its `init` gives {model._shapes!r}.")
-    for path, leaf in leaves:
-        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
-            raise TypeError(
-                f"The trainable weight `{jax.tree_util.keystr(path)}` is {leaf.dtype}, which has "
-                "no gradient. Return ModelWeights(trainable, non_trainable) from `init`, with "
-                "counters and keys in `non_trainable`."
-            )
-    like = work._upload_like
-    return fc.type_of(trainable if like is None else jax.eval_shape(like, trainable))
+def _aggregate(process: fc.AggregationProcess, state: Any, upload: Any, weight: Any) -> Any:
+    try:
+        return process.next(state, *((upload, weight) if process.is_weighted else (upload,)))
+    except TypeError as error:
+        error.add_note(
+            "If the clients' updates are not like the trainable weights, give the client work "
+            "an `upload_like`."
+        )
+        raise
 
 
 def _check_cohort(cohort: fc.Value) -> None:
@@ -159,8 +173,17 @@ def _check_cohort(cohort: fc.Value) -> None:
         )
 
 
-def _refuse_extras(extras: fc.Value | None) -> None:
-    if extras is not None and _holds_data(extras.type_signature):
+def refuse_weights(private: aggregators.AggregationFactory) -> None:
+    if private.uses_weights:
+        raise ValueError(
+            "A private aggregator cannot be weighted, because nothing bounds or hides the weights. "
+            "Use the private factory without a weighted one around it: it already gives a mean."
+            f"\n  got: {private!r}"
+        )
+
+
+def _refuse_extras(extras: Any) -> None:
+    if holds_data(extras):
         raise ValueError(
             "A private aggregator protects only the update, but clients also send non-trainable "
             f"state ({str(extras.type_signature)[:200]}), which would reach the model without "
@@ -168,22 +191,38 @@ def _refuse_extras(extras: fc.Value | None) -> None:
         )
 
 
-def _holds_data(type_: fc.Type) -> bool:
-    """Whether it has any leaf but keys, which the server never takes from clients."""
-    if isinstance(type_, fc.FederatedType):
-        return _holds_data(type_.member)
-    if isinstance(type_, fc.TensorType):
-        return not jnp.issubdtype(type_.dtype, jax.dtypes.prng_key)
-    return not isinstance(type_, fc.StructType) or any(map(_holds_data, type_))
+def _merge_extras(current: fc.Value, received: fc.Value, extras: Any, weight: fc.Value) -> fc.Value:
+    """The server's new non-trainable state, such as BatchNorm statistics. Keys stay its own."""
+    if not holds_data(extras):
+        return current
+
+    def is_count(x: Array) -> bool:
+        return jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool
+
+    def split(extras: Any, received: Any) -> tuple[list[Array], list[Array]]:
+        counts = filter(is_count, jax.tree.leaves(extras))
+        # Averaging the changes leaves frozen floats exactly as they are.
+        changes = float_changes(extras, received)
+        return changes, [x.astype(jnp.uint8) if x.dtype == bool else x for x in counts]
+
+    def merge(current: Any, changes: list[Array], counts: list[Array], total: Array) -> Any:
+        change, count = iter(changes), iter(counts)
+
+        def merged(old: Array) -> Array:
+            if is_key(old):
+                return old
+            return next(count).astype(old.dtype) if is_count(old) else old + next(change)
+
+        return select(total != 0, jax.tree.map(merged, current), current)
+
+    changes, counts = fc.federated_map(split, (extras, received))
+    totals = fc.federated_mean(changes, weight), fc.federated_max(counts), fc.federated_sum(weight)
+    return fc.federated_map(merge, (current, *totals))
 
 
-def _at_server(value: Any) -> Any:
-    return value if jax.tree.leaves(value) else fc.federated_value(value, fc.SERVER)
+def _is_valid(update: Any, support: Array) -> Array:
+    return all_finite(update) & (support != 0)
 
 
-def _is_valid(aggregate: Any, total_weight: Array) -> Array:
-    return all_finite(aggregate) & (total_weight != 0)
-
-
-def _step_unless_void(new: Any, old: Any, is_valid: Array) -> tuple[Any, Array]:
+def _step_if_valid(new: Any, old: Any, is_valid: Array) -> tuple[Any, Array]:
     return select(is_valid, new, old), jnp.int32(~is_valid)

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from fedjax_core._util._checks import check_above_zero, check_at_least_zero, check_between
 from fedjax_core._util._trees import cast_like, wide_zeros
 
-from .._round._schedules import by_round
-from ._settings import check_number
+from ._optimizers import by_round
 
 
 def server_momentum(learning_rate: Any, momentum: Any = 0.9) -> optax.GradientTransformation:
     """FedAvgM: `m = momentum * m + update`, and a step of `learning_rate * m`."""
-    check_number("momentum", momentum, below=1)
+    check_between(0, 1, "[)", momentum=momentum)
     return _at_rate(lambda rate: optax.sgd(rate, momentum), learning_rate)
 
 
@@ -36,7 +36,7 @@ def server_adam(
       tau: Limits the step where `v` is small.
       initial_accumulator: The first `v`.
     """
-    check_number("b2", b2, below=1)
+    check_between(0, 1, "[)", b2=b2)
 
     def accumulate(v: Array, square: Array) -> Array:
         return b2 * v + (1 - b2) * square
@@ -48,7 +48,7 @@ def server_yogi(
     learning_rate: Any, b1: Any = 0.9, b2: Any = 0.99, tau: Any = 1e-3, initial_accumulator: Any = 0
 ) -> optax.GradientTransformation:
     """FedYogi: as `server_adam`, with `v -= (1 - b2) * update**2 * sign(v - update**2)`."""
-    check_number("b2", b2, below=1)
+    check_between(0, 1, "[)", b2=b2)
 
     def accumulate(v: Array, square: Array) -> Array:
         return v - (1 - b2) * square * jnp.sign(v - square)
@@ -71,9 +71,9 @@ class Moments(NamedTuple):
 def _adaptive(
     accumulate: Callable[[Array, Array], Array], learning_rate: Any, b1: Any, tau: Any, first_v: Any
 ) -> optax.GradientTransformation:
-    check_number("b1", b1, below=1)
-    check_number("tau", tau, positive=True)
-    check_number("initial_accumulator", first_v)
+    check_between(0, 1, "[)", b1=b1)
+    check_above_zero(tau=tau)
+    check_at_least_zero(initial_accumulator=first_v)
 
     def init(params: Any) -> Moments:
         zeros = wide_zeros(params)
@@ -98,5 +98,5 @@ def _root(v: Array) -> Array:
 def _at_rate(make: Callable[[Any], Any], learning_rate: Any) -> optax.GradientTransformation:
     if callable(learning_rate):
         return by_round(make, learning_rate)
-    check_number("learning_rate", learning_rate)
+    check_at_least_zero(learning_rate=learning_rate)
     return make(learning_rate)

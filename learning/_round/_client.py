@@ -1,0 +1,268 @@
+"""One client in one round, and the loop in which it goes over its batches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+import fedjax_core as fc
+from fedjax_core._util._checks import check_instance, check_integer, check_optimizer
+from fedjax_core._util._trees import cast_like, is_key, wide_zeros
+
+from ..models._model import Model, ModelWeights, as_output
+from ._metrics import Sums, add_sums, batch_sums
+from ._optimizers import Loss, at_round, initial_state, take_step
+
+
+class _Carry(NamedTuple):
+    """Weights that never change are `None`, so that the loop does not copy them."""
+
+    trainable: Any
+    non_trainable: Any
+    state: Any
+    sums: Sums
+
+
+class _Batch(NamedTuple):
+    """What a step knows of its batch."""
+
+    inputs: tuple[Any, Array, Array]  # The rows, their mask and the model's key.
+    examples: Array
+    gradient: Any
+    loss: Loss
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Trained:
+    """Where a client's pass over its batches ends. A `client_step` returns one.
+
+    Attributes:
+      weights: The `ModelWeights` at the end.
+      optimizer_state: The optimizer's last state, or `None` if there was no optimizer.
+    """
+
+    weights: ModelWeights
+    optimizer_state: Any
+    _: dataclasses.KW_ONLY
+    _start: ModelWeights
+    _extras: Any  # The new non-trainable state, or None if the model never changes it.
+    _sums: Sums
+    _examples: Array
+    _update: Any = None
+    _weight: Any = None
+    _direct: Any = None
+    _state: Any = None
+
+    @property
+    def update(self) -> Any:
+        """What the aggregator gets. After `Client.train` it is `start - end`."""
+        if self._update is not None:
+            return self._update
+        return jax.tree.map(jnp.subtract, self._start.trainable, self.weights.trainable)
+
+    @property
+    def steps(self) -> Array:
+        """The number of batches, as an int32 scalar."""
+        return self._sums["num_batches"]
+
+    def send(
+        self, update: Any = None, *, weight: Any = None, direct: Any = None, state: Any = None
+    ) -> Self:
+        """A copy that sends or keeps something else. What is left out stays as it is.
+
+        Args:
+          update: Goes to the aggregator. If it is not like the trainable weights, give
+            `local_training` an `upload_like`.
+          weight: The client's weight, in place of the one from `client_weighting`.
+          direct: Goes around the aggregator, to `Server.direct`.
+          state: What the client keeps until it next takes part.
+        """
+        given = {"_update": update, "_weight": weight, "_direct": direct, "_state": state}
+        return dataclasses.replace(self, **{k: v for k, v in given.items() if v is not None})
+
+
+def _new_differentiator() -> Callable[..., Any]:
+    """Jitted so that the model's trace is kept, however often the loop around it is traced."""
+
+    def differentiate(model: Model, weights: ModelWeights, *inputs: Any) -> Any:
+        return jax.value_and_grad(_mean_loss, has_aux=True)(*weights, model, *inputs)
+
+    return jax.jit(differentiate, static_argnums=0, inline=True)
+
+
+def _mean_loss(
+    trainable: Any, non_trainable: Any, model: Model, batch: Any, mask: Array, key: Array
+) -> tuple[Array, tuple[Any, Sums]]:
+    """The loss, with the new non-trainable state or `None`, and the sums of the metrics."""
+    output = model._apply(ModelWeights(trainable, non_trainable), batch, mask, key, training=True)
+    sums = batch_sums(output, mask)
+    return sums["loss"][0] / jnp.maximum(sums["num_examples"], 1), (output.non_trainable, sums)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Client:
+    """One client in one round, inside a local function. `local_training` makes it.
+
+    Attributes:
+      model: What is trained.
+      weights: The `ModelWeights` that the client received, from which it trains.
+      data: Its examples, as a `fc.Sequence`.
+      key: Follows from the seed, the round and the client's id. `train` and `gradient` use it up,
+        so split it if you call more than one of them, or draw from it yourself.
+      round: The number of the round, from 0.
+      shared: What the server shares of its own state.
+      state: What this client kept when it last took part.
+      batch_size: As for `local_training`, as are `epochs`, `local_steps` and `shuffle`.
+    """
+
+    model: Model
+    weights: Any
+    data: Any
+    key: Any
+    _: dataclasses.KW_ONLY
+    round: Array | int = 0
+    shared: Any = None
+    state: Any = None
+    batch_size: int = 20
+    epochs: int = 1
+    local_steps: int | None = None
+    shuffle: bool = True
+    _differentiate: Callable[..., Any] = dataclasses.field(default_factory=_new_differentiator)
+
+    def __post_init__(self) -> None:
+        check_instance("model", self.model, Model)
+        check_integer("batch_size", self.batch_size, 1)
+        check_integer("epochs", self.epochs, 1)
+        if self.local_steps is not None:
+            check_integer("local_steps", self.local_steps, 1)
+            if self.epochs != 1:
+                raise ValueError(
+                    "Give `epochs` or `local_steps`, but not both: "
+                    f"got {self.epochs} and {self.local_steps}."
+                )
+
+    def replace(self, **attributes: Any) -> Self:
+        """A copy with other attributes, such as `weights` to start from, or another `model`."""
+        return dataclasses.replace(self, **attributes)
+
+    def train(
+        self,
+        optimizer: optax.GradientTransformation,
+        *,
+        gradient: Callable[[Any, Any, Any, Array, Array], Any] | None = None,
+        fixed_state: Any = None,
+    ) -> Trained:
+        """Starts `optimizer` afresh, and steps on the mean loss of each batch.
+
+        Keys in the optimizer's state are replaced by ones that follow from `key`. An optimizer that
+        cannot step without the loss gets it, by optax's keywords `value`, `grad` and `value_fn`.
+
+        Args:
+          optimizer: An optax optimizer.
+          gradient: `gradient(plain, trainable, batch, mask, key)` gives the gradient to step on, in
+            place of `plain`, which is that of the loss. `key` is the one that the model got.
+          fixed_state: A state of `optimizer`, from which every step starts. Only its keys advance.
+        """
+        check_optimizer("optimizer", optimizer)
+        start = self.weights.trainable
+        first = initial_state(optimizer, start) if fixed_state is None else fixed_state
+        first = at_round(first, self.round)
+        if any(map(is_key, jax.tree.leaves(first))):
+            first = fc.reseed(first, self.key)
+
+        def carried(state: Any) -> list[Any]:
+            """The loop holds a copy of these for each client. The others stay as they were."""
+            return [x if fixed_state is None or is_key(x) else None for x in jax.tree.leaves(state)]
+
+        def whole(leaves: list[Any]) -> Any:
+            old, structure = jax.tree.flatten(first)
+            return structure.unflatten(map(_latest, old, leaves))
+
+        def advance(trainable: Any, state: Any, batch: _Batch) -> tuple[Any, Any]:
+            used = batch.gradient
+            if gradient is not None:
+                used = gradient(used, trainable, *batch.inputs)
+            trainable, state = take_step(optimizer, used, whole(state), trainable, batch.loss)
+            return trainable, carried(state)
+
+        end = self._loop(advance, start, carried(first))
+        return self._trained(end, whole(end.state))
+
+    def gradient(self) -> Trained:
+        """Takes no step. The update is the mean gradient over the batches' examples, or zeros."""
+
+        def advance(_: None, total: Any, batch: _Batch) -> tuple[None, Any]:
+            wide = cast_like(batch.gradient, total)
+            return None, jax.tree.map(lambda t, g: t + g * batch.examples, total, wide)
+
+        end = self._loop(advance, None, wide_zeros(self.weights.trainable))
+        count = jnp.maximum(end.sums["num_examples"], 1)
+        mean = jax.tree.map(lambda total: total / count, end.state)
+        return self._trained(end, None).send(cast_like(mean, self.weights.trainable))
+
+    def sum(self, function: Callable[[Any, Array], tuple[Any, Any]]) -> Trained:
+        """Takes no gradient. The update is a sum over the batches.
+
+        `function(batch, mask)` gives a pair: what to add, leaving out the rows whose mask is false,
+        and the batch's losses or `ModelOutput`, for the metrics.
+        """
+
+        def measure(masked: tuple[Any, Array]) -> tuple[Any, Sums]:
+            terms, output = function(*masked)
+            return terms, batch_sums(as_output(output), masked[1])
+
+        batches = self._batches(self.key).map(measure)
+        total, sums = batches.reduce(jax.tree.map(jnp.zeros_like, batches.element_spec), add_sums)
+        return self._trained(_Carry(None, None, None, sums), None).send(total)
+
+    def _batches(self, key: Array) -> fc.Sequence:
+        # Rows beyond the largest client could only be padding.
+        size = min(self.batch_size, self.data.max_length or self.batch_size)
+        batches = (self.data.shuffle(key) if self.shuffle else self.data).batch(size)
+        passes = self.local_steps or self.epochs
+        batches = batches.repeat(passes) if passes > 1 else batches
+        return batches if self.local_steps is None else batches.take(self.local_steps)
+
+    def _loop(
+        self, advance: Callable[[Any, Any, _Batch], tuple[Any, Any]], trainable: Any, state: Any
+    ) -> _Carry:
+        """Does `trainable, state = advance(trainable, state, batch)` for each batch."""
+        shuffle_key, model_key = jax.random.split(self.key)
+        batches, model = self._batches(shuffle_key), self.model
+
+        def step(carry: _Carry, masked: tuple[Any, Array]) -> _Carry:
+            weights = self._weights_in(carry)
+            inputs = *masked, jax.random.fold_in(model_key, carry.sums["num_batches"])
+            (value, (non_trainable, sums)), gradient = self._differentiate(model, weights, *inputs)
+            loss = Loss(value, lambda w: _mean_loss(w, weights.non_trainable, model, *inputs)[0])
+            batch = _Batch(inputs, sums["num_examples"], gradient, loss)
+            trainable, state = advance(carry.trainable, carry.state, batch)
+            return _Carry(trainable, non_trainable, state, add_sums(carry.sums, sums))
+
+        measure = functools.partial(self._differentiate, model, self.weights)
+        (_, (changed, sums)), _ = jax.eval_shape(measure, *batches.element_spec, self.key)
+        non_trainable = None if changed is None else self.weights.non_trainable
+        zeros = jax.tree.map(jnp.zeros_like, sums)
+        return batches.reduce(_Carry(trainable, non_trainable, state, zeros), step)
+
+    def _weights_in(self, carry: _Carry) -> ModelWeights:
+        return ModelWeights(*map(_latest, self.weights, carry[:2]))
+
+    def _trained(self, end: _Carry, optimizer_state: Any) -> Trained:
+        return Trained(
+            self._weights_in(end),
+            optimizer_state,
+            _start=self.weights,
+            _extras=end.non_trainable,
+            _sums=end.sums,
+            _examples=end.sums["num_examples"] if self.local_steps is None else self.data.length,
+        )
+
+
+def _latest(old: Any, new: Any) -> Any:
+    return old if new is None else new
