@@ -4,9 +4,8 @@ import os as _os
 
 from ._computation import Computation, federated_computation, local_computation
 from ._execution._eager import EagerExecutor
-from ._execution._executor import Executor, use_cpu_cores
-from ._execution._jit import jit
-from ._execution._memory import device_memory
+from ._execution._executor import Executor, jit, use_cpu_cores
+from ._execution._schedule import device_memory
 from ._forms._communication import communication
 from ._forms._map_reduce import MapReduceForm, from_map_reduce_form
 from ._forms._slicing import to_map_reduce_form

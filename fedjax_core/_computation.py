@@ -12,8 +12,8 @@ import numpy as np
 
 from ._execution._compiled import Plan
 from ._execution._executor import BaseExecutor, Executor, current_executor
-from ._execution._scanning import can_loop, scan
-from ._execution._staging import describe_stages, split_into_stages
+from ._execution._scan import can_loop, scan
+from ._execution._stages import describe_stages, split_into_stages
 from ._language._graph import Graph, inline, needs_cohort
 from ._language._scope import current_scope, misused_value
 from ._language._tracing import TypedFunction

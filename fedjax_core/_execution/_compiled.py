@@ -17,14 +17,14 @@ from .._values._clients import Cohort
 from .._xla._cpu import rewrite_for_cpu
 from .._xla._jaxprs import is_top_level, trace
 from .._xla._loops import loop_style, with_loops_pruned
+from ._executable import Executable
 from ._hosts import divide_rows
 from ._lowering import lower
-from ._program import Program
 from ._schedule import Schedule
-from ._staging import split_into_stages
+from ._stages import split_into_stages
 
 _log = logging.getLogger("fedjax_core")
-_compiled: weakref.WeakKeyDictionary[Graph, dict[Hashable, "Compiled"]] = (
+_compiled: weakref.WeakKeyDictionary[Graph, dict[Hashable, "CompiledGraph"]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     temporary_bytes: int
 
 
-class Compiled:
+class CompiledGraph:
     """A graph as one program. Whatever the local functions captured is an argument of it."""
 
     def __init__(
@@ -64,7 +64,7 @@ class Compiled:
             traced = traced.rewritten(rewrite_for_cpu)
         if not any(stage.has_loop for stage in stages):
             schedule = schedule._replace(devices=schedule.local_devices[:1])
-        self.program = Program(graph._name, traced.flat, traced.captured, structs, schedule)
+        self.executable = Executable(graph._name, traced.flat, traced.captured, structs, schedule)
         self.outputs = traced.results
         self.output_tree = jax.tree.structure(self.outputs)
         self.loops: dict[Hashable, Any] = {}  # Programs that call this one many times.
@@ -73,34 +73,33 @@ class Compiled:
         )
 
     def plan(self) -> Plan:
-        temporaries = self.program.executable.memory_analysis().temp_size_in_bytes
-        return Plan(len(self.program.schedule.devices), tuple(self._widths), temporaries)
+        devices = self.executable.schedule.devices
+        return Plan(len(devices), tuple(self._widths), self.executable.temporary_bytes)
 
 
 class Call(NamedTuple):
     """A program and its flat arguments."""
 
-    compiled: Compiled
+    compiled: CompiledGraph
     arrays: list[Any]
     may_differ: list[Any]  # The arrays that hold only this process's share.
 
     def run(self) -> list[Any]:
-        results = self.compiled.program(self.arrays, self.may_differ)
+        results = self.compiled.executable(self.arrays, self.may_differ)
         return jax.tree.unflatten(self.compiled.output_tree, results)
 
 
 def prepare(graph: Graph, inputs: list[Any], cohort: Cohort, schedule: Schedule) -> Call:
     own = None
     may_differ: list[Any] = []
-    spans_processes = schedule.devices[0].process_index != schedule.devices[-1].process_index
-    if spans_processes and is_top_level() and _rows_stay_with_their_client(graph):
+    if schedule.spans_processes and is_top_level() and _rows_stay_with_their_client(graph):
         inputs, own, may_differ = divide_rows(inputs, cohort)
     arrays, tree = jax.tree.flatten((inputs, cohort, own))
     shapes = tuple((x.shape, x.dtype) for x in arrays)
     key = tree, shapes, schedule, numerics(), loop_style.value
     programs = _compiled.setdefault(graph, {})
     if key not in programs:
-        programs[key] = Compiled(graph, tree, shapes, schedule)
+        programs[key] = CompiledGraph(graph, tree, shapes, schedule)
     return Call(programs[key], arrays, may_differ)
 
 

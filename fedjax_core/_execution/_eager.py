@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from .._language._folds import UserFold
 from .._language._graph import CHECK, Graph, all_steps, input_vars, output_vars
 from .._language._local import placeholders
-from .._language._nodes import Aggregation, ClientIds, Collect, Local, Node, Var
+from .._language._nodes import Aggregation, ClientIds, Collect, Local, Node, Var, evaluate
 from .._types._analysis import is_per_client, leaves_of, member_of
 from .._types._types import FunctionType, Type
 from .._values._arguments import from_outputs, spread, stack_leaf
 from .._values._clients import Cohort, is_stacked
 from .._xla._loops import loop_style
 from ._executor import BaseExecutor, check_count
-from ._steps import collected, evaluate, fold_of
+from ._lowering import collected, fold_of
 
 
 class Step(NamedTuple):
@@ -112,18 +112,16 @@ class _Run:
             outputs = self._aggregate(node)
         elif isinstance(op, Local) and is_per_client(node._result.type):
             results = []
-            for slot, leaves in zip(self._slots, self._rows(node._inputs), strict=True):
-                with self._blaming(slot, op.function.name):
-                    results.append(op.function.run_in_python(leaves))
+            with op.function.in_python() as run:
+                for slot, leaves in zip(self._slots, self._rows(node._inputs), strict=True):
+                    with self._blaming(slot, op.function.name):
+                        results.append(run(leaves))
             outputs = [[result[i] for result in results] for i in range(len(node._outputs))]
+        elif isinstance(op, Local):
+            with op.function.in_python() as run:
+                outputs = run([self._values[var] for var in node._inputs])
         else:
-            inputs = [self._values[var] for var in node._inputs]
-            run = (
-                op.function.run_in_python
-                if isinstance(op, Local)
-                else functools.partial(evaluate, node)
-            )
-            outputs = run(inputs)
+            outputs = evaluate(node, [self._values[var] for var in node._inputs])
         self._values.update(zip(node._outputs, outputs, strict=True))
 
     def _aggregate(self, node: Node) -> list[Any]:
@@ -135,13 +133,13 @@ class _Run:
             # Summed at once, as rounding error would build up client after client.
             columns = zip(*map(fold.terms, rows), strict=True)
             return fold.report([jnp.stack(x).sum(0, dtype=x[0].dtype) for x in columns])
+        if not isinstance(node._op, UserFold):
+            return fold.report(functools.reduce(fold.accumulate, rows, fold.zero))
         state = fold.zero
-        for slot, leaves in zip(self._slots, rows, strict=True):
-            if isinstance(node._op, UserFold):
+        with node._op.accumulate.in_python() as accumulate:
+            for slot, leaves in zip(self._slots, rows, strict=True):
                 with self._blaming(slot, node._op.accumulate.name):
-                    state = node._op.accumulate.run_in_python([*state, *leaves])
-            else:
-                state = fold.accumulate(state, leaves)
+                    state = accumulate([*state, *leaves])
         return fold.report(state)
 
     @contextlib.contextmanager

@@ -1,22 +1,29 @@
-"""The executors' settings, and how one is selected."""
+"""The compiling executor, how an executor is selected, and `jit` for functions that use one."""
 
 import collections
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from .._language._graph import Graph, needs_cohort, raise_failed_checks
-from .._types._types import Type
+from .._language._local import function_name, numerics
+from .._types._types import TensorType, Type
 from .._util._machine import usable_cores
+from .._util._tracebacks import user_frames
 from .._values._arguments import from_outputs, to_inputs
 from .._values._clients import Cohort
-from .._values._conversion import check_runnable
+from .._values._conversion import check_runnable, to_array
+from .._xla._jaxprs import is_top_level, trace
 from ._compiled import Plan, prepare
+from ._executable import Executable
 from ._schedule import Schedule
 
 # A JAX context, so that an outer `jit` traces again when the executor changes.
@@ -64,7 +71,7 @@ class BaseExecutor:
         return None
 
     def _convert_and_run(self, graph: Graph, arguments: dict[str, Any]) -> Any:
-        inputs, cohort = self._inputs(graph, typed(graph, arguments))
+        inputs, cohort = self._inputs(graph, _typed(graph, arguments))
         outputs = iter(self._run(graph, inputs, cohort))
         result = from_outputs(graph._result.type, outputs, cohort)
         raise_failed_checks(graph, list(outputs))
@@ -128,7 +135,7 @@ class Executor(BaseExecutor):
 
     def _plan(self, graph: Graph, arguments: dict[str, Any]) -> Plan:
         with self._running():
-            inputs, cohort = self._inputs(graph, typed(graph, arguments))
+            inputs, cohort = self._inputs(graph, _typed(graph, arguments))
             return prepare(graph, inputs, cohort, self._schedule()).compiled.plan()
 
     def _schedule(self) -> Schedule:
@@ -157,7 +164,7 @@ def _by_process(devices: Sequence[Any]) -> list[Any]:
     return sorted(devices, key=lambda device: device.process_index)
 
 
-def typed(graph: Graph, arguments: dict[str, Any]) -> list[tuple[str, Type, Any]]:
+def _typed(graph: Graph, arguments: dict[str, Any]) -> list[tuple[str, Type, Any]]:
     return [(name, ref.type, arguments[name]) for name, ref in graph._parameters.items()]
 
 
@@ -185,3 +192,46 @@ def use_cpu_cores(count: int | None = None) -> None:
             "fc.use_cpu_cores() must be called before JAX computes anything. "
             "Move it up to the imports; in a notebook, restart the kernel."
         ) from error
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jax.jit`, but keeps what the selected executor does for a direct call.
+
+    That is its compiler options, and moving a data set to the devices only once. Arguments and
+    results are pytrees of arrays. Under the eager executor the function is simply called.
+    """
+    programs: dict[Hashable, tuple[Executable, Any]] = {}
+
+    @user_frames
+    @functools.wraps(function)
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        executor = current_executor()
+        if not isinstance(executor, Executor) or not is_top_level():
+            return function(*args, **kwargs)
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        arrays = list(map(_as_array, leaves))
+        types = tuple((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in arrays)
+        key = tree, types, executor, numerics()
+        if key not in programs:
+
+            def flat(*arrays: Any) -> Any:
+                args, kwargs = jax.tree.unflatten(tree, arrays)
+                return function(*args, **kwargs)
+
+            shapes = [jax.ShapeDtypeStruct(*type_, weak_type=weak) for *type_, weak in types]
+            traced = trace(flat, *shapes)
+            name, schedule = function_name(function), executor._schedule()
+            program = Executable(name, traced.flat, traced.captured, shapes, schedule)
+            programs[key] = program, jax.tree.structure(traced.results)
+        program, result_tree = programs[key]
+        return jax.tree.unflatten(result_tree, program(arrays))
+
+    return jitted
+
+
+def _as_array(x: Any) -> Any:
+    if not isinstance(x, np.ndarray | np.generic):
+        return x if isinstance(x, jax.Array) else jnp.asarray(x)
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    # As in a direct call, a number that does not fit is refused. JAX would wrap it around.
+    return x if x.dtype == dtype else to_array(TensorType(dtype, x.shape), x, "an argument")

@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from .._types._types import is_key_dtype
 from .._values._clients import Cohort, Stacked, is_stacked
 from .._values._sequence import Rows
-from ._assignment import CLIENT_ROWS
+from ._schedule import CLIENT_ROWS
 
 
 def check_agreement(name: str, arrays: Sequence[Any], may_differ: Sequence[Any]) -> None:

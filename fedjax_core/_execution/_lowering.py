@@ -8,17 +8,24 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._language._graph import Graph, input_vars, output_vars
-from .._language._nodes import ClientIds, Collect, Node, Var
-from .._types._analysis import is_per_client, leaves_of
+from .._language._nodes import (
+    Aggregation,
+    ClientIds,
+    Collect,
+    Fold,
+    Node,
+    Var,
+    evaluate,
+)
+from .._types._analysis import is_per_client, leaves_of, member_of, mismatch, pack
 from .._values._clients import Cohort, Stacked, is_stacked
-from .._values._sequence import AllRows, Sequence
+from .._values._conversion import type_of
+from .._values._sequence import AllRows, Rows, Sequence
 from .._xla._jaxprs import Traced, trace
 from .._xla._loops import step_counter
-from ._assignment import CLIENT_ROWS, CLIENT_STEPS, real_first
 from ._loop import Work, run_clients
-from ._schedule import Schedule
-from ._staging import Stage
-from ._steps import collected, evaluate, fixed_size_fold
+from ._schedule import CLIENT_ROWS, CLIENT_STEPS, Schedule, real_first
+from ._stages import Stage
 
 
 def lower(
@@ -130,3 +137,32 @@ def _costs(work: Traced, values: dict[Var, Any], cohort: Cohort) -> Array | None
         return jax.vmap(count_steps)(slots) + CLIENT_STEPS
     lengths = jax.vmap(lambda slot: [_in_slot(value, slot).length for value in sequences])(slots)
     return functools.reduce(jnp.add, lengths).astype(jnp.float32) + CLIENT_ROWS
+
+
+def fold_of(node: Node, member: list[Any], values: dict[Any, Any]) -> Fold:
+    """An aggregation's fold, for one client's leaves. Its settings are looked up in `values`."""
+    assert isinstance(node._op, Aggregation)
+    return node._op.fold(member, [values[var] for var in node._inputs[len(member) :]])
+
+
+def fixed_size_fold(node: Node, member: list[Any], values: dict[Var, Any]) -> Fold:
+    fold = fold_of(node, member, values)
+    if fold.terms is not None:
+        return fold
+    after = [jax.eval_shape(fold.accumulate, fold.zero, member)]
+    after += [jax.eval_shape(fold.merge, fold.zero, fold.zero)] if fold.merge else []
+    for state in after:
+        if [x.shape for x in state] != [x.shape for x in fold.zero]:
+            raise mismatch(
+                f"{node.name} has an accumulator that grows, which cannot be compiled.",
+                type_of(fold.zero),
+                type_of(state),
+                "Run it with fc.EagerExecutor(), or use federated_collect or federated_sample.",
+            )
+    return fold
+
+
+def collected(node: Node, columns: list[Any], count: Any, kind: type[Rows] = Rows) -> Rows:
+    """The result of a `federated_collect`, whose real clients lead in `columns`."""
+    element = pack(member_of(node._arguments[0].type), iter(columns))
+    return kind(element, None, jnp.asarray(count, jnp.int32), None)

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from .._computation import Computation, local_computation
-from .._execution._steps import fixed_size_fold
+from .._execution._lowering import fixed_size_fold
 from .._language._folds import UserFold
 from .._language._graph import (
     Graph,

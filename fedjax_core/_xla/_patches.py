@@ -1,5 +1,11 @@
-"""Reads and writes the patches of a batch of images, one cache-sized block of them at a time."""
+"""One group of a convolution as matrix products over patches of the images.
 
+There are three methods, which are all correct for any geometry and differ in speed. Each returns
+`[batch, *result, out]`. The first two take images `[batch, *space, in]` and a kernel
+`[*window, in, out]`. They read and write the patches one cache-sized block at a time.
+"""
+
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._unfused import unfused
+from ._rewriting import unfused
 
 # A block should stay in the cache, yet have enough patches to repay reading the kernel once more.
 _BLOCK_ELEMENTS = 2**19
@@ -17,7 +23,84 @@ _MIN_BLOCK_PATCHES = 256
 _MAX_BLOCK_ELEMENTS = 2**22
 
 
-class Patches:
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """The spatial settings of a convolution. Every field has one entry for each spatial axis."""
+
+    size: np.ndarray
+    window: np.ndarray
+    strides: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    image_dilation: np.ndarray
+    window_dilation: np.ndarray
+
+    @property
+    def image_span(self) -> np.ndarray:
+        return (self.size - 1) * self.image_dilation + 1
+
+    @property
+    def window_span(self) -> np.ndarray:
+        return (self.window - 1) * self.window_dilation + 1
+
+    @property
+    def padded_size(self) -> np.ndarray:
+        return self.low + self.image_span + self.high
+
+    @property
+    def result_size(self) -> np.ndarray:
+        return (self.padded_size - self.window_span) // self.strides + 1
+
+    def exchanged(self) -> "Geometry":
+        """Slides the image over the window instead, which gives the result mirrored."""
+        return Geometry(
+            size=self.window,
+            window=self.size,
+            strides=self.strides,
+            low=(self.result_size - 1) * self.strides - self.low,
+            high=self.low + self.image_span - self.window_span,
+            image_dilation=self.window_dilation,
+            window_dilation=self.image_dilation,
+        )
+
+    def pad(self, images: Array) -> Array:
+        """Dilates and pads the images, so that every window lies inside them."""
+        if not (self.low.any() or self.high.any() or self.image_dilation.prod() > 1):
+            return images
+        return unfused(lambda x: pad_space(x, self.low, self.high, self.image_dilation - 1), images)
+
+
+def pad_space(images: Array, low: np.ndarray, high: np.ndarray, between: Any = 0) -> Array:
+    """Adds zeros along the spatial axes; a negative amount crops."""
+    edges = zip(low, high, np.broadcast_to(between, low.shape), strict=True)
+    return lax.pad(images, np.zeros((), images.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+
+
+def channels_last(lhs: Array, rhs: Array, params: dict[str, Any]) -> tuple[Array, Array, Geometry]:
+    """The operands of `conv_general_dilated` as images, and as kernels `[*window, in, out]`."""
+    lhs_spec, rhs_spec, _ = params["dimension_numbers"]
+    images = lhs.transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1])
+    kernels = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
+    low, high = np.array(params["padding"], int).reshape(-1, 2).T
+    geometry = Geometry(
+        size=np.array(images.shape[1:-1], int),
+        window=np.array(kernels.shape[:-2], int),
+        strides=np.array(params["window_strides"], int),
+        low=low,
+        high=high,
+        image_dilation=np.array(params["lhs_dilation"], int),
+        window_dilation=np.array(params["rhs_dilation"], int),
+    )
+    return images, kernels, geometry
+
+
+def to_layout(images: Array, params: dict[str, Any]) -> Array:
+    """A convolution's result, with its axes in the order that was asked for."""
+    spec = params["dimension_numbers"][2]
+    return images.transpose(np.argsort([spec[0], *spec[2:], spec[1]]))
+
+
+class _Patches:
     """A regular grid of patches over images of shape `[batch, *space, channels]`.
 
     The images are passed flattened to one axis, and a patch is named by its corner: the index of
@@ -98,3 +181,89 @@ def _grid_offsets(counts: Iterable[int], steps: Iterable[int]) -> Array:
     for count, step in zip(counts, steps, strict=True):
         offsets = (offsets[:, None] + jnp.arange(count, dtype=np.int32)[None] * int(step)).ravel()
     return offsets
+
+
+def gather_and_multiply(geometry: Geometry, images: Array, kernel: Array) -> Array:
+    """Each pixel of the result is one patch times the kernel. Suits a forward pass."""
+    padded = geometry.pad(images)
+    patches = _Patches(
+        padded.shape,
+        counts=geometry.result_size,
+        strides=geometry.strides,
+        window=geometry.window,
+        dilation=geometry.window_dilation,
+    )
+    flat, matrix = padded.ravel(), lax.collapse(kernel, 0, -1)
+
+    def step(_: None, corners: Array) -> tuple[None, Array]:
+        return None, _contract(patches.gather(flat, corners), 1, matrix, 0)
+
+    _, pixels = patches.scan(step, None)
+    return pixels.reshape(len(images), *geometry.result_size, -1)
+
+
+def multiply_and_scatter(geometry: Geometry, images: Array, kernel: Array) -> Array:
+    """Each pixel times the kernel is added to one patch of the result. Suits an image's gradient.
+
+    Unlike gathering, this spends nothing on padding or on the holes of a dilated image.
+    """
+    reach = geometry.window_span - 1
+    shape = (len(images), *(geometry.image_span + reach), kernel.shape[-1])
+    patches = _Patches(
+        shape,
+        counts=geometry.size,
+        strides=geometry.image_dilation,
+        window=geometry.window,
+        dilation=geometry.window_dilation,
+    )
+    matrix = lax.collapse(lax.rev(kernel, range(kernel.ndim - 2)).mT, 0, -1)
+
+    def step(total: Array, corners: Array, pixels: Array) -> tuple[Array, None]:
+        return patches.add(total, corners, _contract(pixels, 1, matrix, 1)), None
+
+    zeros = lax.full_like(images, 0, shape=shape).ravel()
+    total, _ = patches.scan(step, zeros, lax.collapse(images, 0, -1))
+    total = pad_space(total.reshape(shape), geometry.low - reach, geometry.high - reach)
+    return total[:, *(slice(None, None, stride) for stride in geometry.strides)]
+
+
+def gather_and_accumulate(geometry: Geometry, images: Array, kernel: Array) -> Array:
+    """Sums patches the size of the result, each times a row of the kernel.
+
+    Suits a kernel's gradient, where the window is as large as an image and the result is small.
+    The operands are laid out as in the forward pass: `[in, *space, batch]`, `[in, *window, out]`.
+    """
+    if geometry.image_dilation.prod() > geometry.window_dilation.prod():
+        # The holes of a dilated window are skipped, but those of a dilated image are multiplied.
+        mirrored = gather_and_accumulate(geometry.exchanged(), kernel, images)
+        return lax.rev(mirrored, range(1, mirrored.ndim - 1)).swapaxes(0, -1)
+
+    padded = geometry.pad(images)
+    patches = _Patches(
+        padded.shape,
+        counts=geometry.window,
+        strides=geometry.window_dilation,
+        window=geometry.result_size,
+        dilation=geometry.strides,
+    )
+    flat, rows = padded.ravel(), lax.collapse(kernel, 0, -1)
+    outputs, patch_size = kernel.shape[-1], geometry.result_size.prod() * images.shape[-1]
+    # The product is faster with the patch axis last, but must then be transposed, which only
+    # many rows repay.
+    patch_axis_last = len(rows) > outputs
+
+    def step(total: Array, corners: Array, rows: Array) -> tuple[Array, None]:
+        block = patches.gather(flat, corners)
+        left, right = (rows, block) if patch_axis_last else (block, rows)
+        return total + _contract(left, 0, right, 0), None
+
+    shape = (outputs, patch_size) if patch_axis_last else (patch_size, outputs)
+    total, _ = patches.scan(step, lax.full_like(images, 0, shape=shape), rows)
+    total = total.T if patch_axis_last else total
+    return jnp.moveaxis(total.reshape(*geometry.result_size, -1, outputs), -2, 0)
+
+
+def _contract(left: Array, left_axis: int, right: Array, right_axis: int) -> Array:
+    # Convolutions on a CPU always have full precision, whatever the default for matrix products.
+    axes = ((left_axis,), (right_axis,)), ((), ())
+    return lax.dot_general(left, right, axes, precision=lax.Precision.HIGHEST)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fedjax_core._execution._assignment import assign
+from fedjax_core._execution._schedule import assign
 from fedjax_core._xla._jaxprs import trace
 from fedjax_core._xla._loops import step_counter
 

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 from fedjax_core._xla._cpu import rewrite_for_cpu
-from fedjax_core._xla._lane_convolutions import rewrite_for_lanes
+from fedjax_core._xla._gpu import rewrite_for_lanes
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 

@@ -1,5 +1,6 @@
-"""Many rounds in one call, so that the devices do not wait for Python between them."""
+"""`Computation.scan`: many rounds in one call, so that no device waits for Python between them."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,8 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._compiled import Call, Compiled
-from ._program import Program
+from .._language._graph import Graph, raise_failed_checks
+from .._types._analysis import count_leaves, is_per_client, layout_of, leaves_of
+from .._types._types import SequenceType, StructType, Type, contains
+from .._values._arguments import from_outputs, to_inputs
+from .._values._clients import Cohort
+from ._compiled import Call, CompiledGraph, prepare
+from ._executable import Executable, shapes_of
+from ._executor import Executor
+
+_NO_CLIENTS = Cohort(None, None, 0)
 
 _MOST_ROUNDS = 32
 # What a call may hold of its rounds' arguments and results.
@@ -17,22 +26,54 @@ _BLOCK_BYTES = 2**22
 _STACKED_BYTES = _BLOCK_BYTES // _MOST_ROUNDS
 
 
-def run_rounds(
-    state: list[Any], calls: Iterable[Call], donate: bool
-) -> Iterator[tuple[list[Array], list[Array], int]]:
-    """For each block of rounds: the state after it, its stacked outputs, and its length.
+def can_loop(graph: Graph) -> bool:
+    """Whether it maps `(state, input)` to the same state and an output, both of plain arrays."""
+    result = graph._result.type
+    if len(graph._parameters) != 2 or not isinstance(result, StructType) or len(result) != 2:
+        return False
+    state = next(iter(graph._parameters.values())).type
+    if any(map(is_per_client, leaves_of(result))) or contains(result, SequenceType):
+        return False
+    is_fixed = "?" not in str(state)
+    return is_fixed and result[0] == state and layout_of(result[0]) == layout_of(state)
 
-    The arguments and results of `calls` begin with the state. A block's length is data, so a round
-    gives the same bits wherever in a block it falls.
-    """
-    for block in _blocks(calls, len(state), donate):
-        results = block.run(state)
-        state = results[: len(state)]
-        yield state, results[len(state) :], block.count
+
+def scan(
+    executor: Executor, graph: Graph, state: Any, inputs: Iterable[Any], donate: bool
+) -> tuple[Any, Iterator[Any]]:
+    (state_name, state_ref), (input_name, input_ref) = graph._parameters.items()
+    schedule, output_type = executor._schedule(), graph._result.type[1]  # type: ignore[index]
+    leaves, _ = to_inputs([(state_name, state_ref.type, state)])
+    shapes = shapes_of(leaves)
+
+    def call(value: Any) -> Call:
+        with executor._running():
+            own, cohort = executor._inputs(graph, [(input_name, input_ref.type, value)])
+            return prepare(graph, [*shapes, *own], cohort, schedule)
+
+    blocks, num_outputs = [], count_leaves(output_type)
+    for block in _blocks(map(call, inputs), len(leaves), donate):
+        results, count = block.run(leaves), block.count
+        leaves, outputs = results[: len(leaves)], results[len(leaves) :]
+        if failures := jax.device_get(outputs[num_outputs:]):
+            for i in range(count):
+                raise_failed_checks(graph, [x[i] for x in failures])
+        blocks.append(_each_round(output_type, outputs[:num_outputs], count))
+    return from_outputs(state_ref.type, iter(leaves), _NO_CLIENTS), itertools.chain(*blocks)
+
+
+def _each_round(type_: Type, stacked: list[Array], count: int) -> Iterator[Any]:
+    on_host = jax.device_get(stacked)
+    for i in range(count):
+        yield from_outputs(type_, (x[i] for x in on_host), _NO_CLIENTS)
 
 
 class _Block:
-    """Rounds of one program on the very same large arrays. It copies their small arrays."""
+    """Rounds of one program on the very same large arrays. It copies their small arrays.
+
+    The arguments and results of each round begin with the state. A block's length is data, so a
+    round gives the same bits wherever in a block it falls.
+    """
 
     def __init__(self, first: Call, num_state: int, donate: bool) -> None:
         self._first, self._num_state, self.count = first, num_state, 0
@@ -41,7 +82,7 @@ class _Block:
         key = self._stacked, donate
         if key not in compiled.loops:
             compiled.loops[key] = _loop(compiled, num_state, self._stacked, donate)
-        self._program, size = compiled.loops[key]
+        self._executable, size = compiled.loops[key]
         self._inputs = [
             np.zeros((size, *x.shape), x.dtype) if _is_stacked(x) else x for x in arrays
         ]
@@ -63,7 +104,7 @@ class _Block:
     def run(self, state: list[Any]) -> list[Array]:
         differing = set(map(id, self._first.may_differ))
         may_differ = [held for x, held, _ in self._beside(self._first) if id(x) in differing]
-        return self._program([*state, np.int32(self.count), *self._inputs], may_differ)
+        return self._executable([*state, np.int32(self.count), *self._inputs], may_differ)
 
     def _beside(self, call: Call) -> Iterator[tuple[Any, Any, bool]]:
         return zip(call.arrays[self._num_state :], self._inputs, self._stacked, strict=True)
@@ -93,10 +134,10 @@ def _may_change(x: Any) -> bool:
 
 
 def _loop(
-    compiled: Compiled, num_state: int, stacked: tuple[bool, ...], donate: bool
-) -> tuple[Program, int]:
+    compiled: CompiledGraph, num_state: int, stacked: tuple[bool, ...], donate: bool
+) -> tuple[Executable, int]:
     """A program of the state, a number of rounds and their inputs; and the most rounds it takes."""
-    one_round = compiled.program
+    one_round = compiled.executable
     outputs = jax.tree.leaves(compiled.outputs)[num_state:]
     output_bytes = sum(x.size * x.dtype.itemsize for x in outputs)
     size = max(1, min(_MOST_ROUNDS, _BLOCK_BYTES // max(output_bytes, 1)))
@@ -120,6 +161,6 @@ def _loop(
     ]
     shapes = [*one_round.shapes[:num_state], jax.ShapeDtypeStruct((), np.int32), *inputs]
     donated = num_state if donate else 0
-    return Program(
+    return Executable(
         one_round.name, run, one_round.captured, shapes, one_round.schedule, donated
     ), size

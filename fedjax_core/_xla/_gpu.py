@@ -15,9 +15,15 @@ from jax import Array, lax
 from jax.extend.core import primitives
 
 from .._util._trees import wide
-from ._convolution_geometry import Geometry, channels_last, pad_space, to_layout
 from ._convolutions import choose_method
-from ._patch_products import gather_and_accumulate, gather_and_multiply
+from ._patches import (
+    Geometry,
+    channels_last,
+    gather_and_accumulate,
+    gather_and_multiply,
+    pad_space,
+    to_layout,
+)
 from ._rewriting import Rewriter, Rule
 
 # Past these, one lane's convolution fills the device, and its patches would only take memory.
