@@ -19,6 +19,9 @@ from .._xla._jaxprs import is_top_level
 from ._hosts import check_agreement
 from ._schedule import ADVICE, AXIS, Schedule, check_fits
 
+# A NumPy argument of up to this size is cheap to copy.
+SMALL_BYTES = 2**17
+
 _log = logging.getLogger("fedjax_core")
 
 _replicas: dict[tuple[int, Sharding], Array] = {}
@@ -27,6 +30,10 @@ _replicas: dict[tuple[int, Sharding], Array] = {}
 _MOST_CALLS = 3
 # A small result of each of the latest calls, which nothing else holds.
 _markers: collections.deque[Array] = collections.deque(maxlen=_MOST_CALLS)
+
+
+def is_writeable(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.flags.writeable
 
 
 def shapes_of(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
@@ -74,13 +81,17 @@ class Executable:
             donated, kept = arrays[: self._donated], arrays[self._donated :]
             if donated:
                 donated = self._placement.place_to_donate(donated, [*self.captured, *kept])
+            # JAX reads a NumPy array after the call returns, when its owner may have changed it.
+            # So a small one is copied, and the call waits if there is a large one.
+            must_wait = any(is_writeable(x) and x.nbytes > SMALL_BYTES for x in kept)
+            kept = [x.copy() if is_writeable(x) and not must_wait else x for x in kept]
             kept = self._placement.place(kept)
             if self._shares_cores:
                 _wait_for_room()
             results, marker = self._compiled(self._placed_captures, *donated, *kept)
             if self._shares_cores:
                 _markers.append(marker)
-            return self._placement.results(results)
+            return self._placement.results(jax.block_until_ready(results) if must_wait else results)
         except JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

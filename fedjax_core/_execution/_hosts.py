@@ -86,6 +86,7 @@ def _pack(rows: Rows, lengths: np.ndarray, capacity: int) -> tuple[Any, np.ndarr
     def packed(column: np.ndarray) -> np.ndarray:
         block = np.zeros((capacity, *column.shape[1:]), column.dtype)
         block[: len(taken)] = column[taken]
+        block.flags.writeable = False  # This tells the call that it need not wait.
         return block
 
     return jax.tree.map(packed, rows.columns), starts.astype(np.int32)

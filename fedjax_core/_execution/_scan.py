@@ -15,15 +15,14 @@ from .._types._types import SequenceType, StructType, Type, contains
 from .._values._arguments import from_outputs, to_inputs
 from .._values._clients import Cohort
 from ._compiled import Call, CompiledGraph, prepare
-from ._executable import Executable, shapes_of
+from ._executable import SMALL_BYTES, Executable, is_writeable, shapes_of
 from ._executor import Executor
 
 _NO_CLIENTS = Cohort(None, None, 0)
 
 _MOST_ROUNDS = 32
-# What a call may hold of its rounds' arguments and results.
-_BLOCK_BYTES = 2**22
-_STACKED_BYTES = _BLOCK_BYTES // _MOST_ROUNDS
+# What a call may hold of one of its rounds' arguments, and of their results.
+_BLOCK_BYTES = _MOST_ROUNDS * SMALL_BYTES
 
 
 def can_loop(graph: Graph) -> bool:
@@ -87,7 +86,7 @@ class _Block:
             np.zeros((size, *x.shape), x.dtype) if _is_stacked(x) else x for x in arrays
         ]
         # Whatever makes the next input may write into this one.
-        self.most = 1 if any(map(_may_change, arrays)) else size
+        self.most = 1 if any(is_writeable(x) and not _is_stacked(x) for x in arrays) else size
 
     def takes(self, call: Call) -> bool:
         return call.compiled is self._first.compiled and all(
@@ -102,6 +101,8 @@ class _Block:
         self.count += 1
 
     def run(self, state: list[Any]) -> list[Array]:
+        for stack in itertools.compress(self._inputs, self._stacked):
+            stack.flags.writeable = False  # This tells the call that it need not wait.
         differing = set(map(id, self._first.may_differ))
         may_differ = [held for x, held, _ in self._beside(self._first) if id(x) in differing]
         return self._executable([*state, np.int32(self.count), *self._inputs], may_differ)
@@ -126,11 +127,7 @@ def _blocks(calls: Iterable[Call], num_state: int, donate: bool) -> Iterator[_Bl
 
 
 def _is_stacked(x: Any) -> bool:
-    return isinstance(x, np.ndarray | np.generic) and x.nbytes <= _STACKED_BYTES
-
-
-def _may_change(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.flags.writeable and not _is_stacked(x)
+    return isinstance(x, np.ndarray | np.generic) and x.nbytes <= SMALL_BYTES
 
 
 def _loop(

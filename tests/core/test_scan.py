@@ -90,6 +90,7 @@ def test_inputs_may_be_made_in_one_buffer(size):
 
     step = fc.federated_computation(lambda s, x: (s + fc.federated_map(jnp.max, x), s))
     assert step.scan(0.0, refilled())[0] == 0 + 1 + 2 + 3
+    assert [step(0.0, x)[0] for x in refilled()] == [0, 1, 2, 3]
 
 
 def test_an_array_that_rounds_share_may_change_its_place():
