@@ -1,47 +1,58 @@
-"""The `fedjax-core` command."""
+"""The `fedjax-core` command: its parser, its exit status, and how it sets up JAX."""
 
 import argparse
+import ipaddress
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import NoReturn
 
+import jax
 from jax.errors import JaxRuntimeError
 
-from ._commands import _compare, _inspect, _sweep, _train
-from ._commands._launch import add_host_flags, launch
+import fedjax_core as fc
+from fedjax_core._util._text import printable
+
+from ._commands import _data, _studies, _train
+from ._commands._flags import count, integer
 
 _PROGRAM = "fedjax-core"
-_COMMANDS = {"train": _train, "sweep": _sweep, "compare": _compare, "inspect": _inspect}
+# A command's docstring is its help.
+_COMMANDS = {
+    "train": (_train.add_flags, _train.train),
+    "sweep": (_studies.add_sweep_flags, _studies.sweep),
+    "compare": (_studies.add_compare_flags, _studies.compare),
+    "inspect": (_data.add_inspect_flags, _data.inspect),
+}
+_HEARTBEAT_SECONDS, _JOIN_SECONDS = 30, 300
+_LEAST_CACHED_SECONDS = 0.1  # Smaller programs compile about as fast as they load.
+_BIND_ADDRESS = "JAX_COORDINATOR_BIND_ADDRESS"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{_PROGRAM}: error: {message}\n")
+        _say("error", message)
+        self.exit(2)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
-    # An abbreviated flag that works today could become ambiguous when another is added.
-    parser = _Parser(_PROGRAM, description="A federated learning simulator.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=version("fedjax-core"))
-    commands = parser.add_subparsers(metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(
-            name, help=module.HELP, description=module.HELP, allow_abbrev=False
-        )
-        module.add_flags(command)
-        command.set_defaults(run=module.run)
-    add_host_flags(commands.choices["train"])
+    parser = _parser()
     settings = parser.parse_args(arguments)
+    # These say how to run, and are no part of a run's settings.
     run = vars(settings).pop("run", None)
+    hosts = [vars(settings).pop(x, None) for x in ("coordinator", "num_processes", "process_id")]
     if run is None:
         parser.error(f"name a command: {', '.join(_COMMANDS)}")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where, **more: _say("warning", message)
         try:
-            launch(settings)
+            _set_up_jax()
+            if hosts != [None] * 3:
+                _join_hosts(*hosts)
             run(settings)
         except (ValueError, TypeError, OSError, ImportError, MemoryError, JaxRuntimeError) as error:
             _say("error", error)
@@ -52,8 +63,80 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _parser() -> argparse.ArgumentParser:
+    # An abbreviated flag that works today could become ambiguous when another is added.
+    parser = _Parser(_PROGRAM, description="A federated learning simulator.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=version("fedjax-core"))
+    commands = parser.add_subparsers(metavar="COMMAND")
+    for name, (add_flags, run) in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=run.__doc__,
+            description=run.__doc__,
+            allow_abbrev=False,
+            formatter_class=argparse.MetavarTypeHelpFormatter,
+        )
+        add_flags(command)
+        command.set_defaults(run=run)
+    text = "Run the same command once in each process."
+    flag = commands.choices["train"].add_argument_group("several hosts", text).add_argument
+    flag("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    flag("--num-processes", type=count(10**5), help="how many there are")
+    flag("--process-id", type=integer(), help="this one, from 0")
+    return parser
+
+
 def _say(kind: str, message: object) -> None:
-    print(f"{_PROGRAM}: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    print(f"{_PROGRAM}: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
+
+
+def _set_up_jax() -> None:
+    if jax.config.values["jax_num_cpu_devices"] < 1:  # Otherwise JAX_NUM_CPU_DEVICES has chosen.
+        fc.use_cpu_cores()
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "fedjax-core" / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", _LEAST_CACHED_SECONDS)
+
+
+def _join_hosts(coordinator: str | None, processes: int | None, index: int | None) -> None:
+    if coordinator is None or processes is None or index is None:
+        raise ValueError("--coordinator, --num-processes and --process-id go together.")
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise ValueError(f"--coordinator must be HOST:PORT, but got {coordinator!r}.")
+    if index >= processes:
+        raise ValueError(f"--process-id is {index}, but the {processes} processes count from 0.")
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=_bind_address(host, port) if index == 0 else None,
+        initialization_timeout=_JOIN_SECONDS,
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
+    )
+
+
+def _bind_address(host: str, port: str) -> str:
+    """Where process 0 listens: as narrowly as is sure to let the others connect."""
+    if chosen := os.environ.get(_BIND_ADDRESS):
+        return chosen
+    if host.lower() == "localhost":
+        return f"127.0.0.1:{port}"
+    try:
+        ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        # Many systems resolve their own name to a loopback address, which no other host can reach.
+        warnings.warn(
+            f"--coordinator gives a name, so process 0 listens on every interface. To listen on "
+            f"one, give its IP address, or set {_BIND_ADDRESS}.",
+            stacklevel=1,
+        )
+        host = "[::]"
+    return f"{host}:{port}"
 
 
 if __name__ == "__main__":

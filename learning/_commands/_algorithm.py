@@ -1,34 +1,36 @@
-"""The flags that choose a model, an algorithm and its optimizers."""
+"""The flags that choose a model, an algorithm, its optimizers and its rounds."""
 
 import argparse
+import decimal
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import optax
 
-from fedjax_core.aggregators import AggregationFactory
+from fedjax_core import aggregators
 
-from .. import _algorithms as algorithms
-from .. import models
-from .._algorithms._fed_avg import fed_avg
-from .._round._compose import LearningProcess
-from .._round._schedules import by_round
+from ... import learning
+from .. import LearningProcess, Model, models
 from ..data import FederatedDataset
-from ..models._model import Model
-from ._data import is_text, num_classes
-from ._flags import COUNT, FACTOR, FRACTION, RATE, flag_group, one_of, settle
+from . import _plugins
+from ._data import is_text, num_classes, row_shape, with_fitted
+from ._flags import count, factor, fill_defaults, fraction, one_of, rate, seed, strength
 
 # Each option's own flags, with their defaults.
 _MODELS: dict[str, dict[str, Any]] = {
     "mlp": {"hidden": [200, 200]},
     "linear": {},
     "logistic_regression": {},
-    "linear_regression": {},
+    "linear_regression": {"intercept_lr": None},
     "cnn": {"hidden": [128]},
     "resnet": {},
     "char_lstm": {"hidden": [256, 256]},
 }
-_LOCAL_SGD = {"client_lr": 0.1, "client_lr_decay": 1.0, "client_momentum": 0.0, "epochs": 1}
+_RATE = 0.1
+_LOCAL_SGD = {"client_lr": _RATE, "client_lr_decay": 1.0, "client_momentum": 0.0, "epochs": 1}
 _ALGORITHMS: dict[str, dict[str, Any]] = {
     "fed_avg": _LOCAL_SGD,
     "fed_prox": _LOCAL_SGD | {"proximal_strength": 0.01},
@@ -45,7 +47,15 @@ _SERVER_OPTIMIZERS: dict[str, dict[str, Any]] = {
     "yogi": _ADAPTIVE,
     "adagrad": {"server_lr": 0.03, "server_momentum": 0.0, "server_tau": 1e-3},
 }
-_FED_SGD_RATE = 0.1  # Its update is a gradient, and not a step that clients have scaled.
+_DEFAULT_COHORT = 10
+MAX_EPOCHS, MAX_ROUNDS = 10**5, 10**8
+_MAX_STEPS, _MAX_WIDTH = 10**7, 2**20
+_MAX_GRAM_ROWS = 512
+
+
+class _NamesOrReference(list[str]):
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or _plugins.is_reference(str(name))
 
 
 def add_algorithm_flags(
@@ -56,62 +66,142 @@ def add_algorithm_flags(
     many_rates: bool = False,
 ) -> None:
     """The two defaults are only shown in the help. `many_rates` makes the rates lists."""
-    rate = RATE | {"nargs": "+", "action": "extend"} if many_rates else RATE
+    rates: dict[str, Any] = {"nargs": "+", "action": "extend"} if many_rates else {}
     decay = "multiplies that rate after each round (default: 1)"
-    flag = flag_group(parser, "model")
-    flag(
-        "--model",
-        None,
-        f"what to train (default: {default_model}; for text, char_lstm)",
-        **one_of(_MODELS),
-    )
-    flag("--hidden", None, "the widths of its hidden layers", nargs="+", **COUNT)
+    flag = parser.add_argument_group("model").add_argument
+    text = f"what to train (default: {default_model}; for text, char_lstm)"
+    flag("--model", **one_of(_MODELS), help=text)
+    flag("--hidden", type=count(_MAX_WIDTH), nargs="+", help="the widths of its hidden layers")
 
-    flag = flag_group(parser, "algorithm")
-    flag("--algorithm", "fed_avg", "the federated algorithm", **one_of(_ALGORITHMS))
-    flag("--client-lr", None, f"the clients' SGD learning rate (default: {default_rate})", **rate)
-    flag("--client-lr-decay", None, decay, **FACTOR)
-    flag("--client-momentum", None, "its momentum (default: 0, or 0.9 in mime_lite)", **FRACTION)
-    flag("--batch-size", 20, "examples a client step", **COUNT)
-    flag("--epochs", None, "passes over a client's examples in a round (default: 1)", **COUNT)
-    flag("--local-steps", None, "a fixed number of client steps, in place of --epochs", **COUNT)
-    flag("--client-weighting", None, "in the aggregate", **one_of(["examples", "uniform"]))
-    flag("--proximal-strength", None, "fed_prox's mu (default: 0.01)", type=float, metavar="X")
-    flag("--effective-steps", None, "fed_nova's tau (default: the cohort's mean)", **RATE)
+    flag = parser.add_argument_group("algorithm").add_argument
+    names = one_of(_ALGORITHMS) | {"choices": _NamesOrReference(_ALGORITHMS)}
+    flag("--algorithm", default="fed_avg", **names, help="or FILE.py:NAME (default: fed_avg)")
+    text = f"of the clients' SGD (default: {default_rate}; for linear_regression, from the data)"
+    flag("--client-lr", type=rate, **rates, help=text)
+    flag("--intercept-lr", type=rate, help="another rate for linear_regression's intercept")
+    flag("--client-lr-decay", type=factor, help=decay)
+    flag("--client-momentum", type=fraction, help="of that SGD (default: 0, or 0.9 in mime_lite)")
+    flag("--batch-size", default=20, type=count(), help="examples a client step (default: 20)")
+    flag("--epochs", type=count(MAX_EPOCHS), help="passes of a client in a round (default: 1)")
+    flag("--local-steps", type=count(_MAX_STEPS), help="client steps, in place of --epochs")
+    flag("--client-weighting", **one_of(["examples", "uniform"]), help="in the aggregate")
+    flag("--proximal-strength", type=strength, help="fed_prox's mu (default: 0.01)")
+    flag("--effective-steps", type=rate, help="fed_nova's tau (default: the cohort's mean)")
 
-    flag = flag_group(parser, "server optimizer")
-    flag("--server-optimizer", "sgd", "as in Reddi et al.", **one_of(_SERVER_OPTIMIZERS))
-    rates = "1; 0.01 for adam and yogi; 0.03 for adagrad; at most 0.1 with fed_sgd"
-    flag("--server-lr", None, f"its learning rate (default: {rates})", **rate)
-    flag("--server-lr-decay", None, decay, **FACTOR)
-    flag("--server-momentum", None, "its momentum, or b1 (default: 0.9; adagrad: 0)", **FRACTION)
-    flag("--server-b2", None, "the decay of adam's and yogi's v (default: 0.99)", **FRACTION)
-    flag("--server-tau", None, "the degree of adaptivity (default: 0.001)", **RATE)
+    flag = parser.add_argument_group("server optimizer").add_argument
+    text = "as in Reddi et al. (default: sgd)"
+    flag("--server-optimizer", default="sgd", **one_of(_SERVER_OPTIMIZERS), help=text)
+    text = "(default: 1; 0.01 for adam and yogi; 0.03 for adagrad; at most 0.1 with fed_sgd)"
+    flag("--server-lr", type=rate, **rates, help=f"its learning rate {text}")
+    flag("--server-lr-decay", type=factor, help=decay)
+    flag("--server-momentum", type=fraction, help="its momentum, or b1 (default: 0.9; adagrad: 0)")
+    flag("--server-b2", type=fraction, help="the decay of adam's and yogi's v (default: 0.99)")
+    flag("--server-tau", type=rate, help="the degree of adaptivity (default: 0.001)")
 
 
-def settle_algorithm(settings: argparse.Namespace) -> None:
-    """Fills in the defaults that depend on other flags."""
+def add_round_flags(parser: argparse.ArgumentParser, seed_text: str) -> Callable[..., Any]:
+    """Gives the group's `add_argument`, for a command's own flags."""
+    flag = parser.add_argument_group("rounds").add_argument
+    flag("--rounds", default=200, type=count(), help="rounds of training (default: 200)")
+    text = f"cohort size (default: {_DEFAULT_COHORT}, or all if fewer)"
+    flag("--clients-per-round", type=count(), help=text)
+    text = "of cohorts (default: uniform, or poisson if private)"
+    flag("--sampling", **one_of(["uniform", "poisson", "size_weighted"]), help=text)
+    text = "the chance that a sampled client does not report"
+    flag("--client-dropout", default=0.0, type=fraction, help=text)
+    text = "a stack such as 'clipping(1) | mean', or FILE.py:NAME (default: mean)"
+    flag("--aggregator", metavar="SPEC", help=text)
+    flag("--seed", default=0, type=seed, help=f"{seed_text} (default: 0)")
+    return flag
+
+
+def fill_algorithm_defaults(settings: argparse.Namespace) -> bool:
+    """Returns whether the rate that multiplies the gradients was left to its default."""
     if settings.epochs is not None and settings.local_steps is not None:
         raise ValueError("--local-steps takes the place of --epochs, so give only one of them.")
+    may_stop_early = getattr(settings, "patience", None) or getattr(settings, "epsilon", None)
+    if (settings.rounds or 0) > MAX_ROUNDS and not may_stop_early:
+        raise ValueError(f"--rounds must be at most {MAX_ROUNDS:,}, but got {settings.rounds:,}.")
+    has_default_rate = getattr(settings, _gradient_rate(settings)) is None
     settings.server_lr_decay = settings.server_lr_decay or 1.0
-    has_own_rate = settings.server_lr is not None
-    settle(settings, "algorithm", _ALGORITHMS)
-    settle(settings, "server_optimizer", _SERVER_OPTIMIZERS)
-    if settings.algorithm == "fed_sgd" and not has_own_rate:
-        settings.server_lr = min(settings.server_lr, _FED_SGD_RATE)
+    fill_defaults(settings, "algorithm", _ALGORITHMS, otherwise=_LOCAL_SGD)
+    fill_defaults(settings, "server_optimizer", _SERVER_OPTIMIZERS)
+    if settings.algorithm == "fed_sgd" and has_default_rate:
+        settings.server_lr = min(settings.server_lr, _RATE)
+    return has_default_rate
+
+
+def _gradient_rate(settings: argparse.Namespace) -> str:
+    """FedSGD's clients send gradients, and its server takes the step."""
+    return "server_lr" if settings.algorithm == "fed_sgd" else "client_lr"
+
+
+def fill_cohort_size(settings: argparse.Namespace, default: int = _DEFAULT_COHORT) -> None:
+    """To be called once the data is loaded."""
+    if settings.clients_per_round is None:
+        settings.clients_per_round = min(default, settings.clients)
+    if settings.clients_per_round > settings.clients:
+        raise ValueError(
+            f"--clients-per-round is {settings.clients_per_round}, but --clients is only "
+            f"{settings.clients}."
+        )
+
+
+def fit_regression_rates(
+    settings: argparse.Namespace, train: FederatedDataset, *, is_private: bool = False
+) -> FederatedDataset:
+    """Sets rates at which least squares converges. Returns `train`, with that on its record.
+
+    The labels play no part in whether a step overshoots. The intercept keeps the usual rate, since
+    at the small rate that many correlated features need, it would never reach the labels' mean.
+    """
+    name = _gradient_rate(settings)
+    is_adaptive = name == "server_lr" and settings.server_tau is not None
+    if settings.model != "linear_regression" or is_adaptive:
+        return train
+    if is_private:  # Standardized features have no eigenvalue above their number.
+        curvature: float = math.prod(row_shape(train, "x"))
+    else:
+        curvature = _largest_curvature(train, settings.batch_size)
+        train = with_fitted(train, "the default learning rate")
+    # Along the steepest direction, a step then goes at most to the minimum. Two digits, rounded
+    # down, are the same on every machine.
+    step = (1 - (settings.client_momentum or 0)) / 2 / max(curvature, 1)
+    rounded = float(decimal.Context(2, decimal.ROUND_DOWN).create_decimal(f"{step:.6g}"))
+    setattr(settings, name, min(rounded, _RATE))
+    settings.intercept_lr = settings.intercept_lr or _RATE
+    return train
+
+
+def _largest_curvature(train: FederatedDataset, batch_size: int) -> float:
+    """A bound on the eigenvalues of `x.T @ x / len(x)`, for any batch that a client can draw."""
+    largest = 0.0
+    for x in np.split(train.columns["x"], np.cumsum(train.sizes)[:-1]):
+        if not len(x):
+            continue
+        x, shortest = x.reshape(len(x), -1), len(x) % batch_size or batch_size
+        squares = np.einsum("ij,ij->i", x, x, dtype=np.float64)
+        bound = np.sort(squares)[-shortest:].mean()
+        if not np.isfinite(bound):  # The run names such a client, and rejects its updates.
+            continue
+        if bound > largest and len(x) <= _MAX_GRAM_ROWS:  # This bound is often much lower.
+            gram = np.matmul(x, x.T, dtype=np.float64)
+            bound = min(bound, np.linalg.eigvalsh(gram)[-1] / shortest)
+        largest = max(largest, float(bound))
+    return largest
 
 
 def build_model(
     settings: argparse.Namespace, train: FederatedDataset, test: FederatedDataset
 ) -> Model:
     settings.model = name = settings.model or ("char_lstm" if is_text(train) else "mlp")
-    settle(settings, "model", _MODELS)
+    fill_defaults(settings, "model", _MODELS)
     if is_text(train) != (name == "char_lstm"):
         kind = "text" if is_text(train) else "not text"
         raise ValueError(f"--model {name} does not suit {settings.data}, which is {kind}.")
-    shape, outputs = (train._contents.columns[column][:0].shape[1:] for column in "xy")
+    shape = row_shape(train, "x")
     if name == "linear_regression":
-        return models.linear_regression(shape, *outputs[:1])
+        return models.linear_regression(shape, *row_shape(train, "y")[:1])
     classes = num_classes(train, test)
     if name == "char_lstm":
         return models.char_lstm(classes, hidden=settings.hidden)
@@ -123,46 +213,87 @@ def build_model(
     return getattr(models, name)(shape, classes, **widths)
 
 
-def build_process(
-    settings: argparse.Namespace, model: Model, aggregator: AggregationFactory
-) -> LearningProcess:
+def build_aggregator(
+    settings: argparse.Namespace, noise: float | None = None
+) -> aggregators.AggregationFactory:
+    """It also fills in the sampling that suits the aggregator."""
+    if settings.aggregator is None:
+        settings.aggregator = "mean"
+    factory = _plugins.aggregator(settings.aggregator)
+    if isinstance(factory, str):
+        cohort = settings.clients_per_round
+        factory = aggregators.from_spec(factory, noise_multiplier=noise, clients_per_round=cohort)
+    settings.sampling = settings.sampling or ("poisson" if factory.is_private else "uniform")
+    return factory
+
+
+def process_builder(settings: argparse.Namespace) -> Callable[..., LearningProcess]:
+    """Gives `build(model, aggregator, **rates)`, whose rates take the place of the flags'."""
     name = settings.algorithm
-    optimizers = [_server_optimizer(settings)]
-    if name != "fed_sgd":
-        rate = _decayed(settings.client_lr, settings.client_lr_decay)
-        optimizers.insert(0, _sgd(rate, settings.client_momentum))
-    own = [setting for setting in _ALGORITHMS[name] if not setting.startswith("client_")]
-    shared = "batch_size", "local_steps", "client_weighting"
-    keywords = {setting: getattr(settings, setting) for setting in (*own, *shared)}
-    build = fed_avg if name == "fed_avg" else getattr(algorithms, name)
-    return build(model, *optimizers, aggregator=aggregator, **keywords)
+    algorithm = getattr(learning, name) if name in _ALGORITHMS else _plugins.load_object(name)
+    own = "epochs", "local_steps", "client_weighting", "proximal_strength", "effective_steps"
+    keywords = {key: getattr(settings, key) for key in own if getattr(settings, key) is not None}
+
+    def build(model: Model, aggregator: Any, **rates: float) -> LearningProcess:
+        chosen = argparse.Namespace(**vars(settings) | rates)
+        server = _server_optimizer(chosen)
+        if name == "fed_sgd":
+            optimizers = [_with_intercept_rate(server, chosen.server_lr, chosen)]
+        else:
+            optimizers = [client_optimizer(chosen, chosen.client_lr_decay), server]
+        process = algorithm(
+            model, *optimizers, aggregator=aggregator, batch_size=settings.batch_size, **keywords
+        )
+        if not isinstance(process, LearningProcess):
+            raise TypeError(
+                f"--algorithm {name} must give a LearningProcess, as fed_avg does, but it gives a "
+                f"{type(process).__name__}."
+            )
+        return process
+
+    return build
 
 
-def fine_tuning_optimizer(settings: argparse.Namespace) -> optax.GradientTransformation:
-    """The clients' optimizer of the first round. FedSGD has none, and gets the default."""
-    return _sgd(settings.client_lr or _LOCAL_SGD["client_lr"], settings.client_momentum)
-
-
-def _decayed(rate: Any, decay: float) -> Any:
-    """A number, or a schedule that does not depend on --rounds, so that a run can be extended."""
-    return rate if decay == 1 else lambda round: rate * decay**round
-
-
-def _sgd(rate: Any, momentum: float | None = None) -> optax.GradientTransformation:
-    make = functools.partial(optax.sgd, momentum=momentum or None)
-    return by_round(make, rate) if callable(rate) else make(rate)
+def client_optimizer(
+    settings: argparse.Namespace, decay: float = 1
+) -> optax.GradientTransformation:
+    """FedSGD has none, so its clients are fine-tuned at the default rate, or at its own."""
+    first = settings.client_lr
+    if first is None:
+        first = _RATE if settings.intercept_lr is None else settings.server_lr
+    optimizer = _sgd(_decayed(first, decay), settings.client_momentum)
+    return _with_intercept_rate(optimizer, first, settings)
 
 
 def _server_optimizer(settings: argparse.Namespace) -> optax.GradientTransformation:
-    rate = _decayed(settings.server_lr, settings.server_lr_decay)
+    step = _decayed(settings.server_lr, settings.server_lr_decay)
     momentum, tau = settings.server_momentum, settings.server_tau
     match settings.server_optimizer:
         case "momentum":
-            return algorithms.server_momentum(rate, momentum)
+            return learning.server_momentum(step, momentum)
         case "adam":
-            return algorithms.server_adam(rate, momentum, settings.server_b2, tau)
+            return learning.server_adam(step, momentum, settings.server_b2, tau)
         case "yogi":
-            return algorithms.server_yogi(rate, momentum, settings.server_b2, tau)
+            return learning.server_yogi(step, momentum, settings.server_b2, tau)
         case "adagrad":
-            return algorithms.server_adagrad(rate, momentum, tau)
-    return _sgd(rate)
+            return learning.server_adagrad(step, momentum, tau)
+    return _sgd(step)
+
+
+def _decayed(first: Any, decay: float) -> Any:
+    """A number, or a schedule that does not depend on --rounds, so that a run can be extended."""
+    return first if decay == 1 else lambda round: first * decay**round
+
+
+def _sgd(step: Any, momentum: float | None = None) -> optax.GradientTransformation:
+    make = functools.partial(optax.sgd, momentum=momentum or None)
+    return learning.by_round(make, step) if callable(step) else make(step)
+
+
+def _with_intercept_rate(
+    optimizer: optax.GradientTransformation, first: Any, settings: argparse.Namespace
+) -> optax.GradientTransformation:
+    if settings.intercept_lr is None:
+        return optimizer
+    scale = optax.scale(settings.intercept_lr / first)
+    return optax.chain(optimizer, optax.masked(scale, {"w": False, "b": True}))

@@ -1,8 +1,9 @@
-"""The flags that say which data to use, and the way from them to training and test sets."""
+"""The flags that say which data to use, the training and test sets they give, and `inspect`."""
 
 import argparse
 import contextlib
 import dataclasses
+import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,19 +13,114 @@ import numpy as np
 
 from .. import data
 from ..data import FederatedDataset
-from ..data._display import LABEL_NAMES
+from ..data._contents import CLASS_LISTS
+from ..data._display import LABEL_NAMES, facts, summary
 from ..data._folder import MANIFEST
 from ..data._load import arranged, read
-from ..data._sources import MissingSplit, Options, match_column
-from ._data_flags import PARTITION_DEFAULTS, TABLE_FLAGS, add_data_flags
+from ..data._named import is_name
+from ..data._preprocessing import as_classes
+from ..data._sources import MissingSplit, Options, find_column, match_column
+from ._flags import count, flag_name, integer, positive, seed, share
 
-__all__ = ["add_data_flags", "is_text", "load_data", "num_classes"]
+Pair = tuple[FederatedDataset, FederatedDataset]
 
 _DEFAULT_CLIENTS = 50
 _TEST_FRACTION = 0.2
 _MAX_CLASSES = 100_000
+# Each partition's own setting, with its default.
+_PARTITIONS: dict[str, tuple[str, Any]] = {
+    "dirichlet": ("alpha", 0.5),
+    "shards": ("shards_per_client", 2),
+    "labels": ("labels_per_client", 2),
+    "lognormal": ("sigma", 1.0),
+}
 
-Pair = tuple[FederatedDataset, FederatedDataset]
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _shape(text: str) -> list[int]:
+    return list(map(count(), text.split(",")))
+
+
+def _delimiter(text: str) -> str:
+    return "\t" if text in ("tab", r"\t") else text
+
+
+_ONE, _MANY = {"metavar": "NAME"}, {"type": _names, "metavar": "A,B"}
+# Each is the keyword of `load` with the same name.
+_READING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "split": ("the split to read (default: train, or the only one)", _ONE),
+    "client_column": ("the column that says who owns each row", _ONE),
+    "label_column": ("the column to predict (default: y or label)", _ONE),
+    "split_column": ("the column that names each row's split", _ONE),
+    "drop_columns": ("columns to leave out", _MANY),
+    "class_columns": ("columns of categories that look like numbers", _MANY),
+    "text_columns": ("columns to keep as text", _MANY),
+    "drop_missing": ("leave out rows that lack a value", {"action": "store_true"}),
+    "column_names": ("the columns of a file without a header", _MANY),
+    "delimiter": ("between cells (default: , ; | or tab)", {"type": _delimiter, "metavar": "C"}),
+    "decimal": ("the decimal mark (default: as the numbers show)", {"metavar": "C"}),
+    "encoding": ("of a text file (default: utf-8)", _ONE),
+    "skip_rows": ("lines above the header", {"type": integer()}),
+}
+
+
+def add_data_flags(parser: argparse.ArgumentParser) -> None:
+    flag, source = parser.add_argument_group("data").add_argument, "NAME_OR_PATH"
+    flag("--data", default="digits", metavar=source, help="what to train on (default: digits)")
+    flag("--test-data", metavar=source, help="test on this, and not on a split of --data")
+    flag("--test-split", metavar="NAME", help="the split to test on (default: test)")
+    flag("--test-fraction", type=share, help="to hold out if there is no test split (default: 0.2)")
+    flag("--input-shape", type=_shape, metavar="H,W", help="reshape flat examples, as to 28,28")
+    _add_source_flags(parser)
+
+
+def add_inspect_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a name, a file or a folder")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--seed", default=0, type=seed, help="of a partition")
+    _add_source_flags(parser)
+
+
+def _add_source_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("clients").add_argument
+    text = "how examples are dealt to clients (default: the data's own, or else dirichlet)"
+    flag("--partition", type=str, choices=["natural", "iid", *_PARTITIONS], help=text)
+    flag("--clients", type=count(), help="clients that a partition makes (default: 50)")
+    flag("--alpha", type=positive, help="dirichlet: smaller is more skewed (default: 0.5)")
+    flag("--shards-per-client", type=count(), help="shards: of label-sorted examples (default: 2)")
+    flag("--labels-per-client", type=count(), help="labels: classes of a client (default: 2)")
+    flag("--sigma", type=positive, help="lognormal: the spread of the sizes (default: 1)")
+    flag = parser.add_argument_group("reading files").add_argument
+    for name, (text, options) in _READING_FLAGS.items():
+        flag(flag_name(name), help=text, **options)
+
+
+def inspect(settings: argparse.Namespace) -> None:
+    """Report the clients, columns, sizes and label skew of a data set."""
+    with in_terms_of_flags():
+        dataset = read(settings.path, _reading_options(settings))
+        columns = dict(dataset._contents.columns)
+        if settings.label_column is not None:
+            label = find_column(settings.label_column, columns, "label_column", settings.path)
+        else:
+            label = _usual_label(columns) or ""
+        if label and isinstance(columns[label], np.ndarray):
+            columns[label] = as_classes(columns[label], label)
+            dataset = dataset._with(dataclasses.replace(dataset._contents, columns=columns))
+        flags = ["partition", "clients", *(name for name, _ in _PARTITIONS.values())]
+        if any(getattr(settings, name) is not None for name in flags):
+            dataset = partitioned(dataset, settings, dataset.num_clients > 1, label or "y")
+    report = summary(dataset._contents, label)
+    if settings.json:
+        print(json.dumps(report))
+        return
+    for heading, text in facts(report).items():
+        print(f"{heading:<12}{text}")
+    if not label and report["labels"] is None:
+        print("For the label skew, name the labels with --label-column.")
 
 
 def load_data(settings: argparse.Namespace) -> Pair:
@@ -33,7 +129,7 @@ def load_data(settings: argparse.Namespace) -> Pair:
     It fills in `settings.clients`, `settings.partition` and that partition's own setting.
     """
     with in_terms_of_flags():
-        options = reading_options(settings)
+        options = _reading_options(settings)
         raw = read(settings.data, options)
         has_clients = raw.num_clients > 1 or options.client_column is not None
         train, test = _examples(raw, settings.data, options), _test_set(raw, settings, options)
@@ -41,7 +137,7 @@ def load_data(settings: argparse.Namespace) -> Pair:
             train, test = _held_out(train, settings)
         elif settings.test_fraction is not None:
             raise ValueError("--test-fraction does not apply, as there is a test set already.")
-        shapes = [split._contents.columns["x"][:0].shape[1:] for split in (train, test)]
+        shapes = [row_shape(split, "x") for split in (train, test)]
         if shapes[0] != shapes[1]:
             raise ValueError(
                 f"The training examples of {settings.data} have shape {shapes[0]}, but its test "
@@ -51,6 +147,8 @@ def load_data(settings: argparse.Namespace) -> Pair:
             train, test = data.standardize(train, test)
             if not _is_regression(settings):
                 train, test = _numbered_from_zero(train, test)
+        if not (_is_regression(settings) or "y" in train.classes or is_name(settings.data)):
+            train = with_fitted(train, "the number of classes")  # It decides the model's shape.
         return partitioned(train, settings, has_clients), test
 
 
@@ -58,8 +156,8 @@ def _is_regression(settings: argparse.Namespace) -> bool:
     return getattr(settings, "model", None) == "linear_regression"
 
 
-def reading_options(settings: argparse.Namespace) -> Options:
-    options = Options(**{name: getattr(settings, name) for name in TABLE_FLAGS})
+def _reading_options(settings: argparse.Namespace) -> Options:
+    options = Options(**{name: getattr(settings, name) for name in _READING_FLAGS})
     options.shapes = {"x": settings.input_shape} if getattr(settings, "input_shape", None) else None
     return options
 
@@ -67,11 +165,11 @@ def reading_options(settings: argparse.Namespace) -> Options:
 @contextlib.contextmanager
 def in_terms_of_flags() -> Iterator[None]:
     """Errors name the keywords of `load`, but here the user has flags."""
-    names = "|".join([*TABLE_FLAGS, *(name for name, _ in PARTITION_DEFAULTS.values())])
+    names = "|".join([*_READING_FLAGS, *(name for name, _ in _PARTITIONS.values())])
     try:
         yield
     except ValueError as error:
-        message = re.sub(f"`({names})`", lambda m: f"--{m[1].replace('_', '-')}", str(error))
+        message = re.sub(f"`({names})`", lambda match: flag_name(match[1]), str(error))
         raise ValueError(message) from None
 
 
@@ -83,13 +181,13 @@ def _examples(raw: FederatedDataset, source: str, options: Options) -> Federated
             return raw
         if "snippets" in columns or not is_numeric.get("x", True):
             return data.encode_characters(raw, "snippets" if "snippets" in columns else "x")
-        if (label := usual_label(columns)) is None:
+        if (label := _usual_label(columns)) is None:
             raise ValueError(f"Say with --label-column which of {list(columns)} to predict.")
         options = dataclasses.replace(options, label_column=label)
     return arranged(raw, source, options)
 
 
-def usual_label(columns: Collection[str]) -> str | None:
+def _usual_label(columns: Collection[str]) -> str | None:
     """The one column that is named as labels usually are."""
     found = list(filter(None, (match_column(name, columns) for name in LABEL_NAMES)))
     return found[0] if len(found) == 1 else None
@@ -146,7 +244,7 @@ def _held_out(whole: FederatedDataset, settings: argparse.Namespace) -> Pair:
 
 def _numbered_from_zero(train: FederatedDataset, test: FederatedDataset) -> Pair:
     """A table's labels may be -1 and 1, or 2 and 4."""
-    labels = np.unique(np.concatenate([s._contents.columns["y"][:] for s in (train, test)]))
+    labels = np.unique(np.concatenate([train.columns["y"], test.columns["y"]]))
     if (
         labels.dtype.kind != "i"
         or labels[0] == 0 == labels[-1] - len(labels) + 1
@@ -157,15 +255,13 @@ def _numbered_from_zero(train: FederatedDataset, test: FederatedDataset) -> Pair
     def renumber(rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return rows | {"y": np.searchsorted(labels, rows["y"]).astype(np.int32)}
 
-    return train.map(renumber), test.map(renumber)
+    return with_fitted(train.map(renumber), CLASS_LISTS), test.map(renumber)
 
 
 def partitioned(
     dataset: FederatedDataset, settings: argparse.Namespace, has_clients: bool, label: str = "y"
 ) -> FederatedDataset:
-    asked = [
-        k for k, (name, _) in PARTITION_DEFAULTS.items() if getattr(settings, name) is not None
-    ]
+    asked = [k for k, (name, _) in _PARTITIONS.items() if getattr(settings, name) is not None]
     usual = "natural" if has_clients else "iid" if _is_regression(settings) else "dirichlet"
     kind = settings.partition or next(iter(asked), usual)
     if kind == "natural":
@@ -176,8 +272,8 @@ def partitioned(
             )
     else:
         keywords: dict[str, Any] = {} if kind in ("iid", "lognormal") else {"label": label}
-        if kind in PARTITION_DEFAULTS:
-            name, default = PARTITION_DEFAULTS[kind]
+        if kind in _PARTITIONS:
+            name, default = _PARTITIONS[kind]
             keywords[name] = default if getattr(settings, name) is None else getattr(settings, name)
             setattr(settings, name, keywords[name])
         partition = getattr(data, f"partition_{kind}")
@@ -188,13 +284,22 @@ def partitioned(
     return dataset
 
 
+def with_fitted(dataset: FederatedDataset, phrase: str) -> FederatedDataset:
+    """Records that something was computed from the examples, for any epsilon to name it."""
+    return dataset._with(dataset._contents.with_fitted(phrase))
+
+
+def row_shape(dataset: FederatedDataset, column: str) -> tuple[int, ...]:
+    return dataset._contents.columns[column][:0].shape[1:]
+
+
 def is_text(dataset: FederatedDataset) -> bool:
     """Whether `x` holds sequences of tokens, and `y` the tokens that follow."""
-    return "x" in dataset.classes and dataset._contents.columns["x"][:0].ndim == 2
+    return "x" in dataset.classes and len(row_shape(dataset, "x")) == 1
 
 
 def num_classes(*splits: FederatedDataset) -> int:
-    labels = [split._contents.columns["y"][:] for split in splits]
+    labels = [split.columns["y"] for split in splits]
     if any(y.dtype.kind not in "iu" for y in labels):
         raise ValueError("Labels must be classes, but some are not whole numbers.")
     lowest, highest = min(int(y.min()) for y in labels), max(int(y.max()) for y in labels)

@@ -1,40 +1,47 @@
-"""Types of command-line values, which refuse bad ones before any work starts."""
+"""The types of flags, which refuse a bad value before any work starts."""
 
 import argparse
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from fedjax_core._util._checks import MAX_SEED, check_between, check_float32
 
-def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
-    def integer(text: str) -> int:  # argparse quotes this name for text that is no number.
-        if not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, but got {text}")
-        return int(text)
-
-    return integer
+_MAX_INT32 = 2**31 - 1
 
 
-def positive(below: float = math.inf) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 < float(text) < below:
-            limit = "finite" if below == math.inf else f"below {below:g}"
-            raise argparse.ArgumentTypeError(f"must be positive and {limit}, but got {text}")
-        return float(text)
+def _number(kind: str, parse: type, low: float, high: float, ends: str) -> Callable[[str], Any]:
+    """A type for an interval. The help shows `kind` in place of the flag's value."""
 
-    return number
+    def checked(text: str) -> Any:
+        value = parse(text)
+        try:
+            check_between(low, high, ends, **{kind: value})
+            if kind == "rate":
+                check_float32(rate=value)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error).removeprefix(f"`{kind}` ")) from None
+        return value
+
+    checked.__name__ = kind
+    return checked
 
 
-def fraction(text: str) -> float:
-    if not 0 <= float(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, but got {text}")
-    return float(text)
+def count(most: int = _MAX_INT32) -> Callable[[str], int]:
+    return _number("count", int, 1, most, "[]")
 
 
-def factor(text: str) -> float:
-    if not 0 < float(text) <= 1:
-        raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, but got {text}")
-    return float(text)
+def integer(most: int = _MAX_INT32) -> Callable[[str], int]:
+    return _number("integer", int, 0, most, "[]")
+
+
+seed = integer(MAX_SEED)
+rate = _number("rate", float, 0, math.inf, "()")
+positive = _number("number", float, 0, math.inf, "()")
+strength = _number("rate", float, 0, math.inf, "[)")
+fraction = _number("fraction", float, 0, 1, "[)")
+share = _number("fraction", float, 0, 1, "()")
+factor = _number("factor", float, 0, 1, "(]")
 
 
 def one_of(names: Iterable[str]) -> dict[str, Any]:
@@ -47,38 +54,25 @@ def one_of(names: Iterable[str]) -> dict[str, Any]:
     return {"choices": list(spellings.values()), "type": lambda x: spellings.get(bare(x), x)}
 
 
-def flag_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
-    """Gives `flag(name, default, text, **options)`, whose help shows the default."""
-    group = parser.add_argument_group(title)
-
-    def flag(name: str, default: Any, text: str, **options: Any) -> None:
-        shown = text if default in (None, False) else f"{text} (default: {default})"
-        group.add_argument(name, default=default, help=shown, **options)
-
-    return flag
-
-
 def flag_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
-def settle(
-    settings: argparse.Namespace, choice: str, defaults: Mapping[str, Mapping[str, Any]]
+def fill_defaults(
+    settings: argparse.Namespace,
+    choice: str,
+    defaults: Mapping[str, Mapping[str, Any]],
+    otherwise: Mapping[str, Any] | None = None,
 ) -> None:
     """Fills in the defaults of the chosen option, and refuses flags that only the others take."""
     chosen = getattr(settings, choice)
-    for name in dict.fromkeys(name for own in defaults.values() for name in own):
+    own = defaults.get(chosen, otherwise or {})
+    for name in dict.fromkeys(name for flags in defaults.values() for name in flags):
         if getattr(settings, name) is None:
-            setattr(settings, name, defaults[chosen].get(name))
-        elif name not in defaults[chosen]:
-            takers = ", ".join(option for option, own in defaults.items() if name in own)
+            setattr(settings, name, own.get(name))
+        elif name not in own:
+            takers = ", ".join(option for option, flags in defaults.items() if name in flags)
             raise ValueError(
                 f"{flag_name(name)} has no effect with {flag_name(choice)} {chosen}. "
                 f"It is for: {takers}."
             )
-
-
-COUNT: dict[str, Any] = {"type": integer(1), "metavar": "N"}
-RATE: dict[str, Any] = {"type": positive(), "metavar": "X"}
-FACTOR: dict[str, Any] = {"type": factor, "metavar": "X"}
-FRACTION: dict[str, Any] = {"type": fraction, "metavar": "X"}

@@ -226,9 +226,9 @@ class Collector:
         self._first, self._types = where, {name: describe(c) for name, c in columns.items()}
         # Shared out by size, so that all the columns leave memory at about the same time.
         sizes = [column.nbytes + 1 for column in columns.values()]
-        budget, total = memory_budget(), sum(sizes)
+        total = sum(sizes)
         for (name, column), size in zip(columns.items(), sizes, strict=True):
-            limit = budget * size // total
+            limit = memory_budget() * size // total
             if isinstance(column, Text):
                 self._spools[name] = TextSpool(column.is_bytes, limit)
             else:

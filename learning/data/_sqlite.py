@@ -205,7 +205,8 @@ _SCHEMA = {
     "Example": ["Features features"],
     "Features": ["repeated Entry entries"],
     "Entry": ["string name", "Feature feature"],
-    "Feature": ["BytesList bytes_list", "FloatList float_list", "Int64List int64_list"],
+    # Lists of numbers are parsed later, if their column is wanted.
+    "Feature": ["BytesList bytes_list", "bytes float_list", "bytes int64_list"],
     "BytesList": ["repeated bytes value"],
     "FloatList": ["repeated float value"],
     "Int64List": ["repeated int64 value"],
@@ -213,8 +214,8 @@ _SCHEMA = {
 
 
 @functools.cache
-def _example_class() -> Any:
-    """The message `tf.train.Example`, without TensorFlow."""
+def _messages() -> dict[str, Any]:
+    """The classes of `tf.train.Example` and its parts, without TensorFlow."""
     descriptors = require("google.protobuf.descriptor_pb2", "data")
     kinds = descriptors.FieldDescriptorProto
     file = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
@@ -236,12 +237,12 @@ def _example_class() -> Any:
     pool = require("google.protobuf.descriptor_pool", "data").DescriptorPool()
     pool.Add(file)
     factory = require("google.protobuf.message_factory", "data")
-    return factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return {name: factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in _SCHEMA}
 
 
 def _parse_examples(blobs: list[bytes], where: str) -> dict[str, list[Any]]:
     """Each name's `Feature` messages, with None for an example that lacks it."""
-    parse, features = _example_class().FromString, dict[str, list[Any]]()
+    parse, features = _messages()["Example"].FromString, dict[str, list[Any]]()
     try:
         for row, blob in enumerate(blobs):
             for entry in parse(blob).features.entries:
@@ -258,19 +259,35 @@ def _feature_values(name: str, features: list[Any]) -> np.ndarray | list[bytes]:
     kinds = {None if feature is None else feature.WhichOneof("kind") for feature in features}
     if len(kinds) > 1 or (kind := kinds.pop()) is None:
         raise ValueError(f"feature {name!r} is absent from some examples, or changes its type")
-    rows = [getattr(feature, kind).value for feature in features]
-    counts = sorted(set(map(len, rows)))
-    if len(counts) > 1 or (kind == "bytes_list" and counts != [1]):
-        raise ValueError(
-            f"feature {name!r} has {' or '.join(map(str, counts[:4]))} values an example, "
-            "but a column needs one string or a fixed count of numbers"
-        )
-    if counts == [1]:  # A single value is read faster without a conversion to an array.
-        rows = [row[0] for row in rows]
+    lists = [getattr(feature, kind) for feature in features]
     if kind == "bytes_list":
-        return rows
-    values = np.array(rows, np.float32 if kind == "float_list" else np.int64)
-    values = values.reshape(len(rows), counts[0])
+        _check_counts(name, {len(strings.value) for strings in lists}, 1)
+        return [strings.value[0] for strings in lists]
+    parse = _messages()["FloatList" if kind == "float_list" else "Int64List"].FromString
+    counts = set()
+    try:
+        width = len(parse(lists[0]).value)
+        if kind == "int64_list" and width > 1:  # A row at a time, they stay in the cache.
+            values = np.empty((len(lists), width), np.int64)
+            for i, row in enumerate(parse(encoded).value for encoded in lists):
+                counts.add(len(row))
+                values[i] = row if len(row) == width else 0
+        else:  # Messages that are joined parse as one list.
+            counts = {len(parse(encoded).value) for encoded in lists}
+            dtype = np.float32 if kind == "float_list" else np.int64
+            values = np.asarray(parse(b"".join(lists)).value, dtype)
+    except require("google.protobuf.message", "data").DecodeError:
+        raise ValueError(f"feature {name!r} is damaged") from None
+    _check_counts(name, counts, width)
+    values = values.reshape(len(lists), width)
     # Labels and pixels are int32 even under `jax.enable_x64`, and fingerprints depend on that.
-    is_small = kind == "int64_list" and 0 <= values.min(initial=0) <= values.max(initial=0) < 2**14
+    is_small = kind == "int64_list" and np.bitwise_or.reduce(values, None) >> 14 == 0
     return values.astype(np.int32) if is_small else values
+
+
+def _check_counts(name: str, counts: set[int], wanted: int) -> None:
+    if counts != {wanted}:
+        raise ValueError(
+            f"feature {name!r} has {' or '.join(map(str, sorted(counts)[:4]))} values an "
+            "example, but a column needs one string or a fixed count of numbers"
+        )

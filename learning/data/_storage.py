@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 import mmap
@@ -131,6 +132,7 @@ Column = np.ndarray | Text
 _TEXT_ROWS = 1 << 14
 
 
+@functools.cache
 def memory_budget() -> int:
     """The bytes of rows that are held in memory before they go to a temporary file."""
     return min(128 << 20, host_memory() // 16)

@@ -1,0 +1,241 @@
+"""`fedjax-core sweep` and `fedjax-core compare`: grids of runs."""
+
+import argparse
+import functools
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fedjax_core as fc
+from fedjax_core._util._files import check_folder
+from fedjax_core.aggregators.attacks import Attackers
+
+from ... import learning
+from .._runs._records import strict_json
+from .._studies._choices import ATTACK_NAMES, DEFAULT_AGGREGATORS, DEFAULT_ATTACKS
+from .._studies._compare import CLIENTS, LINEAR_RATE, ROUNDS
+from .._studies._quick import SIZE
+from . import _algorithm, _plugins
+from ._data import add_data_flags, is_text, load_data
+from ._flags import count, flag_name, fraction, one_of, seed, share
+from ._train import print_lines
+
+_RATES = "client_lr", "server_lr"
+_ATTACKERS = 0.2
+_MAX_SEEDS = 10_000
+
+
+def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
+    add_data_flags(parser)
+    _algorithm.add_algorithm_flags(parser, many_rates=True)
+    flag = _algorithm.add_round_flags(parser, "the first seed, which also splits the data")
+    flag("--seeds", default=3, type=count(_MAX_SEEDS), help="runs of each pair (default: 3)")
+    flag = parser.add_argument_group("output").add_argument
+    flag("--json", action="store_true", help="print the result as one JSON object")
+
+
+def sweep(settings: argparse.Namespace) -> None:
+    """Train with several learning rates and seeds, and find the best rates."""
+    started = time.perf_counter()
+    for name in _RATES:
+        if len(rates := getattr(settings, name) or ()) > len(set(rates)):
+            raise ValueError(f"{flag_name(name)} has a rate twice.")
+    has_default_rate = _algorithm.fill_algorithm_defaults(settings)
+    train, test = load_data(settings)
+    _algorithm.fill_cohort_size(settings)
+    model = _algorithm.build_model(settings, train, test)
+    aggregator = _algorithm.build_aggregator(settings)
+    if has_default_rate:
+        train = _algorithm.fit_regression_rates(settings, train, is_private=aggregator.is_private)
+    runs = learning.sweep(
+        functools.partial(_algorithm.process_builder(settings), model, aggregator),
+        train,
+        settings={name: rates for name in _RATES if (rates := getattr(settings, name))},
+        seeds=range(settings.seed, settings.seed + settings.seeds),
+        rounds=settings.rounds,
+        clients_per_round=settings.clients_per_round,
+        sampling=settings.sampling,
+        client_dropout=settings.client_dropout,
+        eval_data=test,
+        progress=not settings.json,
+    )
+    diverged = [run.settings for run in runs if not run.is_finite]
+    finite = [run for run in runs if run.settings not in diverged]
+    best = learning.Sweep(finite).best() if finite else None
+    if settings.json:
+        seconds = round(time.perf_counter() - started, 3)
+        result = {"runs": runs.table, "best": best, "seconds": seconds, "settings": vars(settings)}
+        print(strict_json(result))
+    else:
+        flags = " ".join(f"{flag_name(name)} {rate}" for name, rate in (best or {}).items())
+        print_lines(f"{runs}\n\nLowest mean test loss: {flags or 'none'}")
+    if not finite:
+        raise ValueError("Every pair of rates has a run that is not finite. Try lower rates.")
+    if diverged:
+        warnings.warn(f"{len(diverged)} of {len(runs)} runs are not finite.", stacklevel=1)
+
+
+def add_compare_flags(parser: argparse.ArgumentParser) -> None:
+    many: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "[LABEL=]SPEC"}
+    flag = parser.add_argument_group("grid").add_argument
+    specs = ", ".join(DEFAULT_AGGREGATORS.values())
+    text = f"stacks such as 'clipping(1) | mean', or FILE.py:NAME (default: {specs})"
+    flag("--aggregators", "--aggregator", **many, help=text)
+    names, defaults = ", ".join(ATTACK_NAMES), ", ".join(DEFAULT_ATTACKS.values())
+    flag("--attacks", "--attack", **many, help=f"of {names}, or FILE.py:NAME (default: {defaults})")
+
+    flag = parser.add_argument_group("runs").add_argument
+    flag("--attackers", type=fraction, help=f"the clients that attack (default: {_ATTACKERS})")
+    flag("--attacker-ids", nargs="+", metavar="ID", help="or these clients, by their ids")
+    flag("--seeds", default=3, type=count(_MAX_SEEDS), help="runs in each cell (default: 3)")
+    flag("--seed", default=0, type=seed, help="the first seed, which also splits the data")
+    text = f"rounds in each run (default: {ROUNDS}, or 1 with --quick)"
+    flag("--rounds", type=count(_algorithm.MAX_ROUNDS), help=text)
+    flag("--delta", default=1e-5, type=share, help="report epsilon at this delta (default: 1e-5)")
+    _add_training_flags(parser)
+
+    flag = parser.add_argument_group("without training").add_argument
+    flag("--quick", action="store_true", help="only aggregate updates, one for each of --clients")
+    flag("--size", type=count(), help=f"numbers in each drawn update (default: {SIZE})")
+    flag("--updates", type=Path, metavar="FILE", help="or a .npy file with one row a client")
+
+    flag = parser.add_argument_group("output").add_argument
+    text = "a folder for results.csv, report.html and the runs, from which a grid resumes"
+    flag("--out", type=Path, metavar="DIR", help=text)
+    flag("--json", action="store_true", help="print the result as one JSON object")
+
+
+def _add_training_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("cohorts").add_argument
+    text = f"cohort size (default: {CLIENTS}, or all if fewer)"
+    flag("--clients-per-round", type=count(), help=text)
+    kinds = one_of(["fixed", "uniform", "poisson"])
+    flag("--sampling", default="fixed", **kinds, help="how cohorts are drawn (default: fixed)")
+    flag("--eval-every", type=count(), help="rounds between evaluations (default: a tenth of all)")
+    add_data_flags(parser)
+    rate = f"{LINEAR_RATE} for linear, else 0.1"
+    _algorithm.add_algorithm_flags(parser, default_model="linear", default_rate=rate)
+
+
+def compare(settings: argparse.Namespace) -> None:
+    """Compare aggregators under attack: accuracy, error, bits, epsilon and time."""
+    started = time.perf_counter()
+    if settings.attackers is not None and settings.attacker_ids is not None:
+        raise ValueError("Give --attackers or --attacker-ids, and not both.")
+    if settings.out is not None:
+        check_folder("--out", settings.out)
+    shared = {
+        "aggregators": _by_label("--aggregators", settings.aggregators, _plugins.aggregator),
+        "attacks": _by_label("--attacks", settings.attacks, _plugins.attack),
+        "seeds": range(settings.seed, settings.seed + settings.seeds),
+        "delta": settings.delta,
+        "progress": not settings.json,
+    }
+    comparison = (_on_updates if settings.quick else _by_training)(settings, shared)
+    runs, reused = comparison.runs, comparison.settings["reused_runs"]
+    if settings.json:
+        seconds = round(time.perf_counter() - started, 3)
+        result = {"cells": comparison.cells, "runs": runs, "settings": comparison.settings}
+        print(strict_json({**result, "flags": vars(settings), "seconds": seconds}))
+    else:
+        print_lines(comparison)
+        if settings.out is not None:
+            saved = f" {reused} of {len(runs)} runs had been saved there." * bool(reused)
+            print_lines(
+                f"\nWrote results.csv, report.html and heat-map.svg in {settings.out}.{saved}"
+            )
+    if all(outcome["status"] == "failed" for outcome in runs):
+        raise ValueError(f"Every run failed. The first: {runs[0]['message']}")
+
+
+def _by_training(settings: argparse.Namespace, shared: dict[str, Any]) -> learning.Comparison:
+    if settings.size is not None or settings.updates is not None:
+        raise ValueError("--size and --updates need --quick.")
+    has_default_rate = _algorithm.fill_algorithm_defaults(settings)
+    train, test = load_data(settings)
+    _algorithm.fill_cohort_size(settings, CLIENTS)
+    if settings.model is None and not is_text(train):
+        settings.model = "linear"
+    model = _algorithm.build_model(settings, train, test)
+    if has_default_rate:
+        train = _algorithm.fit_regression_rates(settings, train)
+        if settings.model == "linear" and settings.algorithm != "fed_sgd":
+            settings.client_lr = LINEAR_RATE
+    return learning.compare(
+        model=model,
+        algorithm=_algorithm.process_builder(settings),
+        train=train,
+        eval_data=test,
+        attackers=_attackers(settings, train.client_ids),
+        rounds=settings.rounds or ROUNDS,
+        clients_per_round=settings.clients_per_round,
+        sampling=settings.sampling,
+        eval_every=settings.eval_every,
+        out=settings.out,
+        # So small a model does not repay the longer compilation for several devices.
+        executor=fc.Executor(devices=1) if settings.model == "linear" else None,
+        **shared,
+    )
+
+
+def _on_updates(settings: argparse.Namespace, shared: dict[str, Any]) -> learning.Comparison:
+    training = argparse.ArgumentParser()
+    _add_training_flags(training)
+    for name, default in vars(training.parse_args([])).items():
+        if name != "clients" and getattr(settings, name) != default:
+            raise ValueError(f"{flag_name(name)} has no effect with --quick, which does not train.")
+    if settings.updates is not None and (settings.clients or settings.size):
+        raise ValueError("--updates fixes the clients and the size, so leave those flags out.")
+    updates = None if settings.updates is None else _read_updates(settings.updates)
+    population = (settings.clients or CLIENTS) if updates is None else len(updates)
+    comparison = learning.compare_on_updates(
+        updates=updates,
+        clients=settings.clients,
+        size=settings.size,
+        attackers=_attackers(settings, range(population)),
+        rounds=settings.rounds or 1,
+        **shared,
+    )
+    if settings.out is not None:
+        comparison.save(settings.out)
+    return comparison
+
+
+def _read_updates(path: Path) -> np.ndarray:
+    try:  # A mapping takes no memory for a size that the file declares but does not hold.
+        updates = np.lib.format.open_memmap(path, "r")
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path} is not an array as numpy.save writes it: {error}") from error
+    if updates.ndim < 2:
+        raise ValueError(f"{path} must have one row a client, but has shape {updates.shape}.")
+    return np.asarray(updates)
+
+
+def _attackers(settings: argparse.Namespace, ids: np.ndarray | range) -> Attackers | float:
+    if settings.attacker_ids is None:
+        return _ATTACKERS if settings.attackers is None else settings.attackers
+    return Attackers(settings.attacker_ids, among=map(str, ids))
+
+
+def _by_label(flag: str, texts: list[str] | None, resolve: Callable[[str], Any]) -> Any:
+    if texts is None:
+        return None
+    choices = {}
+    for text in texts:
+        label, spec = _label_and_spec(text)
+        if label in choices:
+            raise ValueError(f"{flag} has {label!r} twice. Give each its own label, as LABEL=SPEC.")
+        choices[label] = resolve(spec)
+    return choices
+
+
+def _label_and_spec(text: str) -> tuple[str, str]:
+    """Splits at the last `=` that is not an argument's."""
+    for i in reversed(range(1, len(text))):
+        if text[i] == "=" and text.count("(", i) >= text.count(")", i):
+            return text[:i], text[i + 1 :]
+    return text, text
