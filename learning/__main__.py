@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 _join_hosts(*hosts)
             run(settings)
         except (ValueError, TypeError, OSError, ImportError, MemoryError, JaxRuntimeError) as error:
-            _say("error", error)
+            _say("error", str(error).replace("`allow_changes=True`", "--allow-changes"))
             return 1
         except KeyboardInterrupt:
             _say("error", "interrupted")

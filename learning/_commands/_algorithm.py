@@ -48,12 +48,14 @@ _SERVER_OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adagrad": {"server_lr": 0.03, "server_momentum": 0.0, "server_tau": 1e-3},
 }
 _DEFAULT_COHORT = 10
-MAX_EPOCHS, MAX_ROUNDS = 10**5, 10**8
+MAX_EPOCHS, _MAX_ROUNDS = 10**5, 10**8
 _MAX_STEPS, _MAX_WIDTH = 10**7, 2**20
 _MAX_GRAM_ROWS = 512
 
 
 class _NamesOrReference(list[str]):
+    """Choices that argparse lists by name, and that also admit FILE.py:NAME."""
+
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or _plugins.is_reference(str(name))
 
@@ -74,7 +76,7 @@ def add_algorithm_flags(
     flag("--hidden", type=count(_MAX_WIDTH), nargs="+", help="the widths of its hidden layers")
 
     flag = parser.add_argument_group("algorithm").add_argument
-    names = one_of(_ALGORITHMS) | {"choices": _NamesOrReference(_ALGORITHMS)}
+    names: dict[str, Any] = {**one_of(_ALGORITHMS), "choices": _NamesOrReference(_ALGORITHMS)}
     flag("--algorithm", default="fed_avg", **names, help="or FILE.py:NAME (default: fed_avg)")
     text = f"of the clients' SGD (default: {default_rate}; for linear_regression, from the data)"
     flag("--client-lr", type=rate, **rates, help=text)
@@ -115,13 +117,19 @@ def add_round_flags(parser: argparse.ArgumentParser, seed_text: str) -> Callable
     return flag
 
 
+def check_rounds(rounds: int, runs: int = 1) -> None:
+    """Every round leaves a record in memory, so a command that is far too long could never end."""
+    if rounds * runs > _MAX_ROUNDS:
+        raise ValueError(
+            f"A command may run at most {_MAX_ROUNDS:,} rounds in all, but this one has "
+            f"{rounds * runs:,}. Lower --rounds."
+        )
+
+
 def fill_algorithm_defaults(settings: argparse.Namespace) -> bool:
     """Returns whether the rate that multiplies the gradients was left to its default."""
     if settings.epochs is not None and settings.local_steps is not None:
         raise ValueError("--local-steps takes the place of --epochs, so give only one of them.")
-    may_stop_early = getattr(settings, "patience", None) or getattr(settings, "epsilon", None)
-    if (settings.rounds or 0) > MAX_ROUNDS and not may_stop_early:
-        raise ValueError(f"--rounds must be at most {MAX_ROUNDS:,}, but got {settings.rounds:,}.")
     has_default_rate = getattr(settings, _gradient_rate(settings)) is None
     settings.server_lr_decay = settings.server_lr_decay or 1.0
     fill_defaults(settings, "algorithm", _ALGORITHMS, otherwise=_LOCAL_SGD)

@@ -41,9 +41,12 @@ def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
 def sweep(settings: argparse.Namespace) -> None:
     """Train with several learning rates and seeds, and find the best rates."""
     started = time.perf_counter()
+    size = settings.seeds
     for name in _RATES:
-        if len(rates := getattr(settings, name) or ()) > len(set(rates)):
+        if len(rates := getattr(settings, name) or [None]) > len(set(rates)):
             raise ValueError(f"{flag_name(name)} has a rate twice.")
+        size *= len(rates)
+    _algorithm.check_rounds(settings.rounds, size)
     has_default_rate = _algorithm.fill_algorithm_defaults(settings)
     train, test = load_data(settings)
     _algorithm.fill_cohort_size(settings)
@@ -94,7 +97,7 @@ def add_compare_flags(parser: argparse.ArgumentParser) -> None:
     flag("--seeds", default=3, type=count(_MAX_SEEDS), help="runs in each cell (default: 3)")
     flag("--seed", default=0, type=seed, help="the first seed, which also splits the data")
     text = f"rounds in each run (default: {ROUNDS}, or 1 with --quick)"
-    flag("--rounds", type=count(_algorithm.MAX_ROUNDS), help=text)
+    flag("--rounds", type=count(), help=text)
     flag("--delta", default=1e-5, type=share, help="report epsilon at this delta (default: 1e-5)")
     _add_training_flags(parser)
 
@@ -128,6 +131,7 @@ def compare(settings: argparse.Namespace) -> None:
         raise ValueError("Give --attackers or --attacker-ids, and not both.")
     if settings.out is not None:
         check_folder("--out", settings.out)
+    _algorithm.check_rounds(settings.rounds or 1, settings.seeds)
     shared = {
         "aggregators": _by_label("--aggregators", settings.aggregators, _plugins.aggregator),
         "attacks": _by_label("--attacks", settings.attacks, _plugins.attack),

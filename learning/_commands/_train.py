@@ -71,6 +71,8 @@ def train(settings: argparse.Namespace) -> None:
     for name in ("checkpoint_every", "tensorboard", "allow_changes"):
         if getattr(settings, name) and settings.out is None:
             raise ValueError(f"{flag_name(name)} needs --out.")
+    if not (settings.patience or settings.epsilon):  # Either may end the run early.
+        _algorithm.check_rounds(settings.rounds)
     has_default_rate = _algorithm.fill_algorithm_defaults(settings)
     data, test = load_data(settings)
     _algorithm.fill_cohort_size(settings)
@@ -78,9 +80,9 @@ def train(settings: argparse.Namespace) -> None:
     test_clients = _test_clients(settings, test)
     with _claimed(settings.out) as saved:
         aggregator = _aggregator(settings, saved)
-        # The first release had one fixed rate for regression, and its runs go on with that.
-        if has_default_rate and (saved is None or saved.get("intercept_lr") is not None):
-            data = _algorithm.fit_regression_rates(settings, data, is_private=aggregator.is_private)
+        if has_default_rate and not _has_usual_rate(saved):
+            is_private = aggregator.is_private or settings.delta is not None
+            data = _algorithm.fit_regression_rates(settings, data, is_private=is_private)
         process = _algorithm.process_builder(settings)(model, aggregator)
         if saved is not None and not settings.allow_changes:
             _check_same_command(saved, settings)
@@ -115,6 +117,13 @@ def train(settings: argparse.Namespace) -> None:
     if jax.process_index() == 0:
         _report(run, by_client, settings, time.perf_counter() - started)
     _check_finite(run, by_client)
+
+
+def _has_usual_rate(saved: dict[str, Any] | None) -> bool:
+    """Whether a saved run has one rate of 0.1, which was the first release's for regression too."""
+    if saved is None or saved.get("intercept_lr") is not None:
+        return False
+    return (saved.get("client_lr") or saved.get("server_lr")) == 0.1
 
 
 def _aggregator(

@@ -27,6 +27,8 @@ from ._storage import aligned, frozen
 Coded = tuple[Any, np.ndarray, np.ndarray | None]
 _MAX_COMPARED = 10_000
 
+_LEAST_ROWS, _MAX_WIDTH, _SLOTS_A_ROW = 10_000, 32, 8
+
 
 def encode(cells: Any, missing: Sequence[str]) -> Coded:
     """Outer spaces, and the way an accent is composed, do not tell names apart."""
@@ -179,9 +181,6 @@ def hugging_face_classes(schema: Any) -> dict[str, tuple[str, ...]]:
     features = features.get("info", {}).get("features", {})
     named = {n: f for n, f in features.items() if isinstance(f, dict) and "names" in f}
     return {name: tuple(map(str, feature["names"])) for name, feature in named.items()}
-
-
-_LEAST_ROWS, _MAX_WIDTH, _SLOTS_A_ROW = 10_000, 32, 8
 
 
 def distinct(cells: Any) -> tuple[Any, np.ndarray]:

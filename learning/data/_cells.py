@@ -13,6 +13,17 @@ from fedjax_core._util._optional import require
 from ._sources import check_unpacked
 from ._storage import row_bytes
 
+MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", r"\N")
+# Also what people take for numbers: 1,234.5, 12%, $5, <0.1 and (3).
+NUMBER_LIKE = (
+    "^[-+\u2212<>~($€£ ]*[.,]?[0-9][0-9.,'\u2019 \u00a0\u202f]*([eE][-+]?[0-9]+)?[%$€£) \u00a0-]*$"
+)
+_PROBE_ROWS = 100
+
+Values = tuple[np.ndarray, np.ndarray | None]  # And which rows are missing, if any is.
+
+_IMAGE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
+
 
 def arrow() -> tuple[Any, Any]:
     return require("pyarrow", "data"), require("pyarrow.compute", "data")
@@ -52,16 +63,6 @@ def counted_from(first: int) -> Callable[[int], int]:
     return lambda row: first + row + 1
 
 
-MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", r"\N")
-# Also what people take for numbers: 1,234.5, 12%, $5, <0.1 and (3).
-NUMBER_LIKE = (
-    "^[-+\u2212<>~($€£ ]*[.,]?[0-9][0-9.,'\u2019 \u00a0\u202f]*([eE][-+]?[0-9]+)?[%$€£) \u00a0-]*$"
-)
-_PROBE_ROWS = 100
-
-Values = tuple[np.ndarray, np.ndarray | None]  # And which rows are missing, if any is.
-
-
 def seem_numbers(cells: Any, counts: np.ndarray | None = None) -> bool:
     """Whether a tenth of the filled cells look like numbers. Then the others are mistakes."""
     pa, pc = arrow()
@@ -94,7 +95,7 @@ def parse_numbers(cells: Any, batch: Batch, name: str, floats: str) -> Values:
         if (exact := _cast(cells, "int64")) is not None:
             return exact, missing
     values = pa.array(values).cast(floats).to_numpy()
-    check_finite(values, batch, name)
+    _check_finite(values, batch, name)
     return values, missing
 
 
@@ -137,13 +138,10 @@ def not_a_number(batch: Batch, row: int, name: str, cell: str) -> ValueError:
     )
 
 
-def check_finite(values: np.ndarray, batch: Batch, name: str) -> None:
+def _check_finite(values: np.ndarray, batch: Batch, name: str) -> None:
     if np.isinf(values).any():
         row = int(np.isinf(values).reshape(len(values), -1).any(axis=1).argmax())
         raise ValueError(f"{batch.where(row, name)}, is infinite, or too large for {values.dtype}.")
-
-
-_IMAGE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
 
 
 def is_image(kind: Any) -> bool:
@@ -224,7 +222,7 @@ def checked_values(column: Any, batch: Batch, name: str, floats: str) -> Values:
         column = column.cast(floats)
     values, missing = _typed_values(column, batch, name)
     if missing is not None:
-        check_finite(values, batch, name)
+        _check_finite(values, batch, name)
     return values, missing
 
 

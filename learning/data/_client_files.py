@@ -26,6 +26,8 @@ from ._sources import (
     split_and_rest,
 )
 
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+
 
 class ClientRows:
     """Groups rows by client. They come in runs, and one client may own many of those."""
@@ -76,9 +78,6 @@ class ClientRows:
         if not columns:
             raise ValueError(f"No column of {self._source} is left.")
         return Contents(columns, ids, np.add.reduceat(lengths, np.cumsum(num_runs) - num_runs))
-
-
-HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
 
 def read_hdf5(path: Path, options: Options) -> Contents:

@@ -99,7 +99,7 @@ def _join(name: str, parts: list[np.ndarray]) -> np.ndarray:
     return joined
 
 
-def as_column(name: str, values: Any) -> Column:
+def _as_column(name: str, values: Any) -> Column:
     """Like a column of `as_columns`, but one string or byte string a row is accepted too."""
     if isinstance(values, Text):
         return values
@@ -125,13 +125,13 @@ def stored(
     if (extreme := _outside(column, dtype)) is not None:
         raise _does_not_fit(name, str(extreme), dtype)
     if order is not None:
-        return take_rows(narrowed(name, column), order)
+        return take_rows(_narrowed(name, column), order)
     if is_immutable and column.dtype == dtype and is_aligned(column):
         return column
     return frozen(_convert(name, column, aligned(column.shape, dtype)))
 
 
-def narrowed(name: str, column: np.ndarray) -> np.ndarray:
+def _narrowed(name: str, column: np.ndarray) -> np.ndarray:
     """The column in a dtype that JAX keeps, unless it holds integers that need 64 bits."""
     dtype = _narrow_dtype(column)
     if _outside(column, dtype) is not None:
@@ -269,5 +269,5 @@ class Collector:
 def _prepared(name: str, values: Any) -> Column:
     if not isinstance(name, str):
         raise TypeError(f"Column names must be strings, but got {name!r}.")
-    column = as_column(name, values)
-    return column if isinstance(column, Text) else narrowed(name, column)
+    column = _as_column(name, values)
+    return column if isinstance(column, Text) else _narrowed(name, column)

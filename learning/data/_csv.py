@@ -26,6 +26,9 @@ _LIKE_THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")
 
 Record = tuple[int, list[str]]  # Its last line, and its cells.
 
+_READ_CHARACTERS, _READS = 1 << 17, 240  # A block is about 30 MB.
+_SAMPLE_CHARACTERS, _SAMPLE_LINES = 1 << 20, 200
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -36,7 +39,7 @@ class Layout:
     keeps_spaces: bool  # Free text needs them. Otherwise they may pad a quoted cell.
 
 
-def find_layout(lines: list[str], path: Path, options: Options) -> Layout:
+def _find_layout(lines: list[str], path: Path, options: Options) -> Layout:
     """Reads it from the first lines."""
     if any("\0" in line for line in lines):
         raise ValueError(f"{path} is not UTF-8 text. If it is UTF-16, set `encoding` to utf-16.")
@@ -140,14 +143,10 @@ def _decimal_mark(
     return "," if votes[","] > votes["."] else "."
 
 
-_READ_CHARACTERS, _READS = 1 << 17, 240  # A block is about 30 MB.
-_SAMPLE_CHARACTERS, _SAMPLE_LINES = 1 << 20, 200
-
-
 def csv_batches(path: Path, options: Options) -> Iterator[Batch]:
     with _open_text(path, options) as text:
         lines = _first_lines(text, options.skip_rows or 0)
-        layout = find_layout(lines, path, options)
+        layout = _find_layout(lines, path, options)
         done, kept = 0, None
         for block, quotes in _blocks(text, "".join(lines[layout.lines_before_data :])):
             row_number = functools.partial(_row_number, path, options, layout, done)

@@ -15,18 +15,22 @@ from ._contents import Contents, rows_of
 LABEL_NAMES = ("y", "label", "labels", "fine_label", "character")
 _MAX_CLASSES = 100_000
 
+_BARS, _BAR_WIDTH, _HEIGHT = 60, 5, 36
 
-def find_label(contents: Contents) -> str | None:
+_MAX_BINS, _MAX_COLOURS, _MAX_TICKS = 40, 20, 20
+
+
+def _find_label(contents: Contents) -> str | None:
     """The column of classes, if one has a usual name."""
     named = (name for name in LABEL_NAMES if name in contents.columns)
-    return next((name for name in named if holds_classes(contents.columns[name])), None)
+    return next((name for name in named if _holds_classes(contents.columns[name])), None)
 
 
-def holds_classes(column: Any) -> bool:
+def _holds_classes(column: Any) -> bool:
     return isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "biu"
 
 
-def class_name(contents: Contents, label: str, value: Any) -> str:
+def _class_name(contents: Contents, label: str, value: Any) -> str:
     names = contents.classes.get(label, ())
     return names[int(value)] if 0 <= value < len(names) else str(value)
 
@@ -34,7 +38,7 @@ def class_name(contents: Contents, label: str, value: Any) -> str:
 def summary(contents: Contents, label: str | None = None) -> dict[str, Any]:
     sizes = contents.sizes
     least, low, median, high, most = np.percentile(sizes, [0, 25, 50, 75, 100]).tolist()
-    label = label or find_label(contents)
+    label = label or _find_label(contents)
     return {
         "num_clients": len(sizes),
         "num_examples": num_rows(contents.columns),
@@ -55,7 +59,7 @@ def summary(contents: Contents, label: str | None = None) -> dict[str, Any]:
 
 def _labels(contents: Contents, label: str) -> dict[str, Any] | None:
     column = contents.columns[label]
-    if not holds_classes(column):
+    if not _holds_classes(column):
         return None
     values, classes, totals = np.unique(column[:], return_inverse=True, return_counts=True)
     if len(values) > _MAX_CLASSES:
@@ -66,7 +70,7 @@ def _labels(contents: Contents, label: str) -> dict[str, Any] | None:
     pairs, counts = np.unique(owners * len(values) + classes, return_counts=True)
     owner, kind = np.divmod(pairs, len(values))
     excess = np.maximum(counts / sizes[owner] - totals[kind] / totals.sum(), 0)
-    names = [class_name(contents, label, value) for value in values.tolist()]
+    names = [_class_name(contents, label, value) for value in values.tolist()]
     return {
         "column": label,
         "num_classes": len(values),
@@ -106,9 +110,6 @@ def listing(items: list[str], most: int) -> str:
     return ", ".join(items[:most]) + more
 
 
-_BARS, _BAR_WIDTH, _HEIGHT = 60, 5, 36
-
-
 def as_html(contents: Contents) -> str:
     lines = facts(summary(contents))
     lines["Ids"] = ", ".join(map(repr, contents.client_ids[:5].tolist()))
@@ -136,9 +137,6 @@ def _size_profile(sizes: np.ndarray) -> str:
         f'<svg width="{step * len(ranks)}" height="{_HEIGHT}" fill="#4c78a8" role="img">'
         f"<title>Client sizes, from the largest to the smallest</title>{bars}</svg>"
     )
-
-
-_MAX_BINS, _MAX_COLOURS, _MAX_TICKS = 40, 20, 20
 
 
 def plot_sizes(contents: Contents, ax: Any) -> Any:
@@ -187,9 +185,9 @@ def _histogram(ax: Any, sizes: np.ndarray) -> None:
 
 
 def plot_labels(contents: Contents, label: str | None, max_clients: int, ax: Any) -> Any:
-    label = label or find_label(contents)
-    if label is None or not holds_classes(contents.columns.get(label)):
-        options = [name for name, column in contents.columns.items() if holds_classes(column)]
+    label = label or _find_label(contents)
+    if label is None or not _holds_classes(contents.columns.get(label)):
+        options = [name for name, column in contents.columns.items() if _holds_classes(column)]
         raise ValueError(f"`label` must name a column with one class a row: one of {options}.")
     owners = np.flatnonzero(contents.sizes)
     if not len(owners):
@@ -199,7 +197,7 @@ def plot_labels(contents: Contents, label: str | None, max_clients: int, ax: Any
     values, shares = _shares(contents, label, shown)
     # Similar clients side by side: by their most common class, and then by its share.
     order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
-    names = [_literal(class_name(contents, label, value)) for value in values.tolist()]
+    names = [_literal(_class_name(contents, label, value)) for value in values.tolist()]
 
     ax = _axes(ax)
     draw = _stacked_bars if len(names) <= _MAX_COLOURS else _heat_map

@@ -30,6 +30,9 @@ _FILE_NAME = re.compile(
     r"[-.]idx[13]-ubyte(\.gz)?"
 )
 
+_BATCHES = {"train": [f"data_batch_{i}.bin" for i in range(1, 6)], "test": ["test_batch.bin"]}
+_RECORD_BYTES = 1 + 3 * 32 * 32  # The label, then the red, green and blue planes.
+
 
 def is_idx(path: Path) -> bool:
     return _FILE_NAME.fullmatch(path.name) is not None
@@ -48,10 +51,10 @@ def read_idx_folder(folder: Path, options: Options) -> Contents:
     owners = np.zeros(len(labels), np.int64)
     if options.client_column is not None:
         owners = _read_writers(folder, split, options.client_column, labels)
-    return scaled_images(images, labels, owners)
+    return _scaled_images(images, labels, owners)
 
 
-def scaled_images(images: np.ndarray, labels: np.ndarray, owners: np.ndarray) -> Contents:
+def _scaled_images(images: np.ndarray, labels: np.ndarray, owners: np.ndarray) -> Contents:
     ids, sizes, order = group_rows(as_id_array(owners))
     x, y = Collector(), Collector()
     for block in blocks(images, order):
@@ -161,10 +164,6 @@ def _check_size(path: Path, declared: int, found: int) -> None:
         raise ValueError(f"{path} holds more than the {declared:,} bytes of values it declares.")
 
 
-_BATCHES = {"train": [f"data_batch_{i}.bin" for i in range(1, 6)], "test": ["test_batch.bin"]}
-_RECORD_BYTES = 1 + 3 * 32 * 32  # The label, then the red, green and blue planes.
-
-
 def read_cifar10(path: Path, split: str) -> Contents:
     """Reads the binary archive. The Python archive holds pickles, and is never read."""
     found = {}
@@ -182,4 +181,4 @@ def read_cifar10(path: Path, split: str) -> Contents:
     joined = b"".join(found.pop(name) for name in _BATCHES[split])
     records = np.frombuffer(joined, np.uint8).reshape(-1, _RECORD_BYTES)
     images = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    return scaled_images(images, records[:, 0], np.zeros(len(records), np.int64))
+    return _scaled_images(images, records[:, 0], np.zeros(len(records), np.int64))

@@ -10,7 +10,7 @@ from fedjax_core._util._text import printable
 from ._client_ids import as_id_array
 from ._dataset import FederatedDataset, from_contents
 from ._named import NAMES, is_name, read_named
-from ._paths import read_path, without
+from ._paths import read_path, without_dropped_columns
 from ._preprocessing import reshaped, with_label
 from ._sources import TABLE_OPTIONS, TEXT_FILE_OPTIONS, Options, match_column
 from ._table import read_table
@@ -118,7 +118,7 @@ def _read_clients(source: Mapping[Any, Any], options: Options) -> FederatedDatas
         return from_contents(read_table(batches, "the tables", options, owners=ids))
     options.refuse(TABLE_OPTIONS, "a mapping of arrays", "no table")
     dataset = FederatedDataset.from_clients(source)
-    return from_contents(without(dataset._contents, options, "the mapping"))
+    return from_contents(without_dropped_columns(dataset._contents, options, "the mapping"))
 
 
 def arranged(dataset: FederatedDataset, source: str, options: Options) -> FederatedDataset:

@@ -18,11 +18,26 @@ from ._dataset import FederatedDataset, assemble, from_contents
 from ._folder import read_folder
 from ._image_files import read_cifar10
 from ._partitions import random_state
-from ._paths import read_path, without
+from ._paths import read_path, without_dropped_columns
 from ._preprocessing import encode_characters, split_examples
 from ._sources import TABLE_OPTIONS, TEXT_FILE_OPTIONS, Options, open_unpacked
 
 _TIMEOUT_SECONDS = 30
+
+_TFF = "https://storage.googleapis.com/tff-datasets-public"
+_FEMNIST = "https://huggingface.co/datasets/flwrlabs/femnist/resolve"
+_IDX_NAMES = [
+    f"{split}-{part}-ubyte.gz"
+    for split in ("train", "t10k")
+    for part in ("images-idx3", "labels-idx1")
+]
+_SYNTHETIC = re.compile(r"synthetic\(\s*(\d*\.?\d+)\s*,\s*(\d*\.?\d+)\s*\)")
+_MORE_SPLITS = {"emnist": ("digits_only_train", "digits_only_test"), "femnist": ("all",)}
+_CONVERTED = "converted-1"  # A new number, whenever the preprocessing changes.
+_ROWS_AT_ONCE = 2048
+
+# Credit and licence: digits/NOTICE.md.
+_DIGITS = Path(__file__).parent / "digits" / "digits.csv.gz"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +52,16 @@ class File:
         return self.url.rpartition("/")[2]
 
 
-def cache_folder(dataset: str) -> Path:
+def _cache_folder(dataset: str) -> Path:
     root = os.environ.get("FEDJAX_CORE_DATA_DIR") or require("pooch", "data").os_cache(
         "fedjax-core"
     )
     return Path(root).expanduser() / dataset
 
 
-def fetch(dataset: str, file: File) -> Path:
+def _fetch(dataset: str, file: File) -> Path:
     """The checked file in the cache, which is downloaded if it is not there."""
-    path = cache_folder(dataset) / file.name
+    path = _cache_folder(dataset) / file.name
     if path.exists():
         _check(
             path, file, f"{path} is not the published file: {{}}. Remove it, to download it again."
@@ -85,15 +100,6 @@ def _check(path: Path, file: File, message: str) -> None:
         raise ValueError(message.replace("{}", "it is no whole gzip file")) from None
     if found != file.sha256:
         raise ValueError(message.replace("{}", f"its SHA-256 is {found}, and not {file.sha256}"))
-
-
-_TFF = "https://storage.googleapis.com/tff-datasets-public"
-_FEMNIST = "https://huggingface.co/datasets/flwrlabs/femnist/resolve"
-_IDX_NAMES = [
-    f"{split}-{part}-ubyte.gz"
-    for split in ("train", "t10k")
-    for part in ("images-idx3", "labels-idx1")
-]
 
 
 def _idx_files(site: str, *hashes: str) -> list[File]:
@@ -142,10 +148,6 @@ FILES = {
     "shakespeare": [File(f"{_TFF}/shakespeare.sqlite.lzma", None)],
 }
 NAMES = ("digits", *FILES, "synthetic(ALPHA,BETA)")
-_SYNTHETIC = re.compile(r"synthetic\(\s*(\d*\.?\d+)\s*,\s*(\d*\.?\d+)\s*\)")
-_MORE_SPLITS = {"emnist": ("digits_only_train", "digits_only_test"), "femnist": ("all",)}
-_CONVERTED = "converted-1"  # A new number, whenever the preprocessing changes.
-_ROWS_AT_ONCE = 2048
 
 
 def is_name(name: str) -> bool:
@@ -156,14 +158,14 @@ def read_named(name: str, options: Options) -> FederatedDataset:
     options.refuse(["client_column", *TABLE_OPTIONS, *TEXT_FILE_OPTIONS], name, "a named data set")
     split = options.choose_split(("train", "test", *_MORE_SPLITS.get(name, ())), name)
     if name == "digits":
-        columns = read_digits(split)
+        columns = _read_digits(split)
         dataset = assemble(columns, np.zeros(1, np.int64), np.array([num_rows(columns)]))
     elif match := _SYNTHETIC.fullmatch(name):
         dataset = _part(synthetic(float(match[1]), float(match[2])), split)
     else:
         dataset = _converted(name, split)
     return (
-        from_contents(without(dataset._contents, options, name))
+        from_contents(without_dropped_columns(dataset._contents, options, name))
         if options.drop_columns
         else dataset
     )
@@ -175,12 +177,12 @@ def _part(whole: FederatedDataset, split: str) -> FederatedDataset:
 
 
 def _converted(name: str, split: str) -> FederatedDataset:
-    folder = cache_folder(name) / _CONVERTED / split
+    folder = _cache_folder(name) / _CONVERTED / split
     if not folder.exists():
         if name == "femnist" and split != "all":
             dataset = _part(_converted(name, "all"), split)
         else:
-            paths = [fetch(name, file) for file in FILES[name]]
+            paths = [_fetch(name, file) for file in FILES[name]]
             dataset = _CONVERTERS[name](paths[0], split)
         try:
             dataset.save(folder)
@@ -233,11 +235,7 @@ _CONVERTERS: dict[str, Callable[[Path, str], FederatedDataset]] = {
 }
 
 
-# Credit and licence: digits/NOTICE.md.
-_DIGITS = Path(__file__).parent / "digits" / "digits.csv.gz"
-
-
-def read_digits(split: str) -> Columns:
+def _read_digits(split: str) -> Columns:
     """Returns one split. Every fifth image of each digit is a test image."""
     table = np.loadtxt(_DIGITS, np.int32, delimiter=",")
     is_test = np.zeros(len(table), bool)

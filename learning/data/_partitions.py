@@ -14,13 +14,13 @@ _MAX_CLIENTS = 10**8
 
 def _checked_num_clients(dataset: FederatedDataset, num_clients: int, min_size: int) -> int:
     check_dataset(dataset)
-    num_clients = check_integer("num_clients", num_clients, 1, _MAX_CLIENTS)
+    num_clients = check_integer("num_clients", num_clients, 1)
     if num_clients * min_size > dataset.num_examples:
         raise ValueError(
             f"{num_clients} clients of size {min_size} or more need {num_clients * min_size} "
             f"examples, but the data set has {dataset.num_examples}. Use fewer clients."
         )
-    return num_clients
+    return check_integer("num_clients", num_clients, 1, _MAX_CLIENTS)
 
 
 def random_state(seed: int) -> np.random.RandomState:

@@ -39,6 +39,9 @@ _FORMATS = "SQLite, HDF5, LEAF's JSON, Parquet, CSV, TSV, NPZ, IDX and saved dat
 _SPLIT_FOLDERS = ("train", "test", "val", "valid", "validation", "heldout", "held_out")
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|notice|sha256sums)\b", re.IGNORECASE)
 
+_TABLE_READERS = {"CSV": csv_batches, "Parquet": parquet_batches, "NPZ": npz_batches}
+_SHARD = re.compile(r"\d+-of-\d+|^part-\d+")  # As Hugging Face, Spark and Arrow name them.
+
 
 def read_path(path: Path, options: Options) -> FederatedDataset:
     if (path / MANIFEST).is_file():
@@ -46,13 +49,13 @@ def read_path(path: Path, options: Options) -> FederatedDataset:
         options.refuse(["client_column", *TABLE_OPTIONS, *TEXT_FILE_OPTIONS], path, "already saved")
         contents, fingerprint = read_folder(path)
         if options.drop_columns:
-            return from_contents(without(contents, options, path))
+            return from_contents(without_dropped_columns(contents, options, path))
         return from_contents(contents, fingerprint=fingerprint)
     if not path.is_dir():
         return from_contents(_read_files(_kind_of(path), {None: [path]}, path, options))
     if any(map(is_idx, path.iterdir())):
         options.refuse([*TABLE_OPTIONS, *TEXT_FILE_OPTIONS], path, "a folder of IDX files")
-        return from_contents(without(read_idx_folder(path, options), options, path))
+        return from_contents(without_dropped_columns(read_idx_folder(path, options), options, path))
     folders = {p.name.lower(): p for p in path.iterdir() if p.name.lower() in _SPLIT_FOLDERS}
     folders = {name: folder for name, folder in folders.items() if folder.is_dir()}
     splits: dict[str | None, list[Path]] = {}
@@ -86,7 +89,7 @@ def _chosen(options: Options) -> Options:
     return dataclasses.replace(options, split=None, needs_second_split=False)
 
 
-def without(contents: Contents, options: Options, source: object) -> Contents:
+def without_dropped_columns(contents: Contents, options: Options, source: object) -> Contents:
     unwanted = {
         find_column(n, contents.columns, "drop_columns", source) for n in options.drop_columns
     }
@@ -170,10 +173,6 @@ def _read_files(
         return (read_sqlite if kind == "SQLite" else read_hdf5)(files[0], options)
     options.check_no_split(source, split_and_rest(source)[0])
     return read_leaf(files, options) if kind == "LEAF" else read_play(files[0], options)
-
-
-_TABLE_READERS = {"CSV": csv_batches, "Parquet": parquet_batches, "NPZ": npz_batches}
-_SHARD = re.compile(r"\d+-of-\d+|^part-\d+")  # As Hugging Face, Spark and Arrow name them.
 
 
 def _read_table_files(

@@ -29,6 +29,20 @@ from ._storage import (
 
 Pair = tuple[FederatedDataset, FederatedDataset]
 
+_PAD, _START, _END = 0, 1, 2
+# The alphabet of TensorFlow Federated's text generation tutorial, in its order.
+_ALPHABET = (
+    b"dhlptx@DHLPTX $(,048cgkoswCGKOSW[_#'/37;?bfjnrvzBFJNRVZ\"&*.26:\naeimquyAEIMQUY]!%)-159\r"
+)
+_TOKENS = ("<pad>", "<start>", "<end>", *_ALPHABET.decode(), "<unknown>")
+_CLASSES = {"x": _TOKENS, "y": _TOKENS}
+_IDS = np.full(256, len(_TOKENS) - 1, np.int32)
+_IDS[list(_ALPHABET)] = np.arange(3, 3 + len(_ALPHABET))
+
+_INPUT_NAMES = ("x", "pixels", "image", "images", "img")
+_MAX_CATEGORIES, _FEW_CATEGORIES = 100, 20
+_CACHED_BYTES = 1 << 19
+
 
 def split_clients(dataset: FederatedDataset, test_fraction: float = 0.2, *, seed: int = 0) -> Pair:
     """Returns `(train, test)` with different clients, and at least one in each."""
@@ -109,17 +123,6 @@ def _features(dataset: FederatedDataset, column: str) -> np.ndarray:
     return values
 
 
-_PAD, _START, _END = 0, 1, 2
-# The alphabet of TensorFlow Federated's text generation tutorial, in its order.
-_ALPHABET = (
-    b"dhlptx@DHLPTX $(,048cgkoswCGKOSW[_#'/37;?bfjnrvzBFJNRVZ\"&*.26:\naeimquyAEIMQUY]!%)-159\r"
-)
-_TOKENS = ("<pad>", "<start>", "<end>", *_ALPHABET.decode(), "<unknown>")
-_CLASSES = {"x": _TOKENS, "y": _TOKENS}
-_IDS = np.full(256, len(_TOKENS) - 1, np.int32)
-_IDS[list(_ALPHABET)] = np.arange(3, 3 + len(_ALPHABET))
-
-
 def encode_characters(
     dataset: FederatedDataset, column: str = "snippets", *, length: int = 80
 ) -> FederatedDataset:
@@ -179,11 +182,6 @@ def _windows(contents: Contents) -> Contents:
             collector.add({name: _IDS[block]}, name)
         columns |= collector.finish()
     return dataclasses.replace(contents, columns=columns, classes=_CLASSES, feature_names=())
-
-
-_INPUT_NAMES = ("x", "pixels", "image", "images", "img")
-_MAX_CATEGORIES, _FEW_CATEGORIES = 100, 20
-_CACHED_BYTES = 1 << 19
 
 
 def reshaped(contents: Contents, shapes: Mapping[str, Sequence[int]], source: object) -> Contents:

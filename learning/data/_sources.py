@@ -20,6 +20,15 @@ from ._display import listing
 TEXT_FILE_OPTIONS = ("column_names", "delimiter", "decimal", "encoding", "skip_rows")
 TABLE_OPTIONS = ("split_column", "class_columns", "text_columns", "classes", "drop_missing")
 
+_OPENERS: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".lzma": lzma.open,
+}
+LEAST_LIMIT, MAX_RATIO = 4 << 30, 200
+_SPLIT = re.compile(r"(?:^|[-_. ])(train|test|validation|valid|val|held_?out)(?=$|[-_. ])", re.I)
+
 
 class MissingSplit(FileNotFoundError, ValueError):
     """The source is sound, but has no such split."""
@@ -131,16 +140,6 @@ def find_column(name: str, columns: Collection[str], option: str, source: object
         f"`{option}` names {name!r}, but the columns of {source} are "
         f"{listing(list(map(repr, columns)), 30)}.{hint}"
     )
-
-
-_OPENERS: dict[str, Any] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".lzma": lzma.open,
-}
-LEAST_LIMIT, MAX_RATIO = 4 << 30, 200
-_SPLIT = re.compile(r"(?:^|[-_. ])(train|test|validation|valid|val|held_?out)(?=$|[-_. ])", re.I)
 
 
 def is_packed(path: Path) -> bool:

@@ -23,6 +23,24 @@ from ._sources import LEAST_LIMIT, Options, check_unpacked, is_packed, open_unpa
 SQLITE_MAGIC = b"SQLite format 3\0"
 _HEADER_BYTES = 100
 
+_ARRAY, _BYTE_STRINGS = 1, 4
+
+_BATCH_BYTES = 1 << 18  # Small enough that decoding stays in the processor's cache.
+# The files hold no shapes. These are those of the published data sets, by name and size.
+_SHAPES = {("pixels", 784): (28, 28), ("image", 3072): (32, 32, 3), ("image", 21168): (84, 84, 3)}
+
+# Each message's fields, numbered from 1. On the wire a map is a list of entries.
+_SCHEMA = {
+    "Example": ["Features features"],
+    "Features": ["repeated Entry entries"],
+    "Entry": ["string name", "Feature feature"],
+    # Lists of numbers are parsed later, if their column is wanted.
+    "Feature": ["BytesList bytes_list", "bytes float_list", "bytes int64_list"],
+    "BytesList": ["repeated bytes value"],
+    "FloatList": ["repeated float value"],
+    "Int64List": ["repeated int64 value"],
+}
+
 
 def read_sqlite(path: Path, options: Options) -> Contents:
     with _unpacked(path) as plain:
@@ -86,9 +104,6 @@ def _check_size(path: Path, declared: int | None, found: int) -> None:
         )
 
 
-_ARRAY, _BYTE_STRINGS = 1, 4
-
-
 def _read_fedjax(database: sqlite3.Connection, path: Path, options: Options) -> Contents:
     """FedJAX has a row for each client, which holds its arrays as compressed MessagePack."""
     msgpack, clients = require("msgpack", "data"), ClientRows(path, options)
@@ -124,11 +139,6 @@ def _array(name: str, value: Any, msgpack: Any) -> np.ndarray:
         return np.array(strings, object).reshape(shape)
     shape, dtype, data = msgpack.unpackb(value.data, raw=True)
     return np.frombuffer(data, jnp.dtype(dtype.decode())).reshape(shape)
-
-
-_BATCH_BYTES = 1 << 18  # Small enough that decoding stays in the processor's cache.
-# The files hold no shapes. These are those of the published data sets, by name and size.
-_SHAPES = {("pixels", 784): (28, 28), ("image", 3072): (32, 32, 3), ("image", 21168): (84, 84, 3)}
 
 
 def _read_tff(database: sqlite3.Connection, path: Path, options: Options) -> Contents:
@@ -198,19 +208,6 @@ def _shaped(name: str, values: np.ndarray) -> np.ndarray:
     if is_image and 0 <= values.min() <= values.max() <= 255:
         values = values.astype(np.uint8)
     return values.reshape(rows, *_SHAPES.get((name, width), [width]))
-
-
-# Each message's fields, numbered from 1. On the wire a map is a list of entries.
-_SCHEMA = {
-    "Example": ["Features features"],
-    "Features": ["repeated Entry entries"],
-    "Entry": ["string name", "Feature feature"],
-    # Lists of numbers are parsed later, if their column is wanted.
-    "Feature": ["BytesList bytes_list", "bytes float_list", "bytes int64_list"],
-    "BytesList": ["repeated bytes value"],
-    "FloatList": ["repeated float value"],
-    "Int64List": ["repeated int64 value"],
-}
 
 
 @functools.cache

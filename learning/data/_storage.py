@@ -21,6 +21,11 @@ from fedjax_core._util._machine import host_memory, usable_cores
 _ALIGNMENT = 64
 BLOCK_BYTES = 8 << 20
 
+_TEXT_ROWS = 1 << 14
+
+T = TypeVar("T")
+_LEAST_ROWS, _MAX_THREADS = 50_000, 8
+
 
 def aligned(shape: tuple[int, ...], dtype: Any, *, zeros: bool = False) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -129,8 +134,6 @@ class Text:
 
 Column = np.ndarray | Text
 
-_TEXT_ROWS = 1 << 14
-
 
 @functools.cache
 def memory_budget() -> int:
@@ -215,10 +218,6 @@ def take_rows(column: Any, order: np.ndarray) -> Any:
     rows = aligned((len(order), *column.shape[1:]), column.dtype)
     # In its default mode `take` goes through a temporary as large as the result.
     return frozen(np.take(column, order, axis=0, out=rows, mode="wrap"))
-
-
-T = TypeVar("T")
-_LEAST_ROWS, _MAX_THREADS = 50_000, 8
 
 
 def threaded_map(function: Callable[[Any], T], items: Iterable[Any], rows: int) -> list[T]:

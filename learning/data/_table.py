@@ -16,6 +16,12 @@ from ._contents import CLASS_LISTS, Contents
 from ._sources import Options, check_unpacked, find_column, folded, match_column
 from ._storage import mapping_of, take_rows, threaded_map
 
+Role = Literal["client", "split", "dropped", "numbers", "classes", "text"]
+_SAMPLE_ROWS = 1000
+
+# The ids, their sizes, and the rows to take unless they are all in order.
+Grouping = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+
 
 class Table:
     """Takes batches one by one. `first` decides the columns, and which hold numbers."""
@@ -25,9 +31,9 @@ class Table:
         if len(set(columns)) < len(columns):
             raise ValueError(f"Two columns of {first.source} have the same name. Rename one.")
         self._options, self._source = options, first.source
-        given = given_classes(options, columns)
-        declared = declared_roles(columns, first.source, options)
-        self._roles = {n: declared.get(n) or inferred_role(first.table[n]) for n in columns}
+        given = _given_classes(options, columns)
+        declared = _declared_roles(columns, first.source, options)
+        self._roles = {n: declared.get(n) or _inferred_role(first.table[n]) for n in columns}
         self._known = hugging_face_classes(first.table.schema)
         for name in given.keys() - declared.keys():
             if name not in self._known or is_string(first.table[name].type):
@@ -44,7 +50,7 @@ class Table:
         self._sizes: collections.Counter[object] = collections.Counter()
 
     def add(self, batch: Batch) -> None:
-        cells = aligned_columns(batch, self._roles, self._source)
+        cells = _aligned_columns(batch, self._roles, self._source)
 
         def convert(name: str) -> tuple[Any, ...]:
             return self._convert(name, plain(cells[name]), batch)
@@ -107,7 +113,10 @@ class Table:
         by_role = {self._roles[name]: names for name, names in self._ids.items()}
         clients = by_role.get("client") or self._owners
         ids, sizes, order = grouping(clients, by_role.get("split"), self._options, source)
-        columns, names = self._collector.finish(order, None if order is None else taking(order)), {}
+        columns, names = (
+            self._collector.finish(order, None if order is None else _taking(order)),
+            {},
+        )
         for name, column in self._classes.items():
             columns[name], names[name] = column.numbered(order, source)
         if not columns:
@@ -140,11 +149,7 @@ def read_table(
     return table.finish(source, other_splits)
 
 
-Role = Literal["client", "split", "dropped", "numbers", "classes", "text"]
-_SAMPLE_ROWS = 1000
-
-
-def given_classes(options: Options, columns: list[str]) -> dict[str, tuple[str, ...]]:
+def _given_classes(options: Options, columns: list[str]) -> dict[str, tuple[str, ...]]:
     """`classes` by the table's own names. A loaded data set calls its label `y`."""
     given = {}
     for name, names in (options.classes or {}).items():
@@ -156,7 +161,7 @@ def given_classes(options: Options, columns: list[str]) -> dict[str, tuple[str, 
     return given
 
 
-def declared_roles(columns: list[str], source: object, options: Options) -> dict[str, Role]:
+def _declared_roles(columns: list[str], source: object, options: Options) -> dict[str, Role]:
     declared: list[tuple[str, Role, Any]] = [
         ("client_column", "client", [options.client_column]),
         ("split_column", "split", [options.split_column]),
@@ -176,7 +181,7 @@ def declared_roles(columns: list[str], source: object, options: Options) -> dict
     return roles
 
 
-def inferred_role(column: Any) -> Role:
+def _inferred_role(column: Any) -> Role:
     types = arrow()[0].types
     step = -(-len(column) // _SAMPLE_ROWS)
     sample = plain(column[:0])
@@ -190,7 +195,7 @@ def inferred_role(column: Any) -> Role:
     return "numbers"
 
 
-def aligned_columns(batch: Batch, roles: dict[str, Role], first: object) -> dict[str, Any]:
+def _aligned_columns(batch: Batch, roles: dict[str, Role], first: object) -> dict[str, Any]:
     """The batch's columns by the names of the first, whatever their order and letter case."""
     names = {match_column(name, roles) or name: name for name in batch.table.column_names}
     wanted = [name for name, role in roles.items() if role != "dropped"]
@@ -198,10 +203,6 @@ def aligned_columns(batch: Batch, roles: dict[str, Role], first: object) -> dict
     if odd:
         raise ValueError(f"Column {odd[0]!r} is in only one of {first} and {batch.source}.")
     return {name: batch.table[names[name]] for name in wanted}
-
-
-# The ids, their sizes, and the rows to take unless they are all in order.
-Grouping = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
 def grouping(
@@ -247,7 +248,7 @@ def _rows_of_split(splits: Names, options: Options, source: object) -> np.ndarra
     return np.flatnonzero(np.array([folded(name) == wanted for name in names])[codes])
 
 
-def taking(order: np.ndarray) -> Callable[[Any], Any]:
+def _taking(order: np.ndarray) -> Callable[[Any], Any]:
     """Like `take_rows`. Arrow gathers single numbers in half the time, given narrow indices."""
     pa, pc = arrow()
     indices = pa.array(order.astype(np.int32 if order.max() < 2**31 else np.int64))

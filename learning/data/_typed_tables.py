@@ -18,6 +18,13 @@ from fedjax_core._util._optional import require
 from ._cells import Batch, arrow, counted_from, is_image, is_string
 from ._sources import Options, check_not_empty, check_unpacked, match_column
 
+_PARQUET_BATCH_BYTES = 128 << 20
+_IMAGE_ROWS = 256  # Encoded images say nothing of their size.
+
+_NPZ_BATCH_BYTES = 32 << 20
+# As in Keras's x_train, or MedMNIST's train_images.
+_NPZ_SPLIT = re.compile(r"(?:^(train|test|val|valid)_|_(train|test|val|valid)$)")
+
 
 def is_table(value: Any) -> bool:
     return hasattr(value, "__arrow_c_stream__") and getattr(value, "ndim", 2) == 2
@@ -33,7 +40,7 @@ def frame_batch(frame: Any, source: str, options: Options, owner: Any = None) ->
     elif isinstance(frame, Mapping):
         table = _from_columns(frame, source)
     else:
-        table = without_index(pa.table(frame), options)
+        table = _without_index(pa.table(frame), options)
     # The user may write into the arrays behind a frame, but every column is copied later on.
     return Batch(table, source, counted_from(0), owner=owner)
 
@@ -43,7 +50,7 @@ def _from_columns(columns: Mapping[Any, Any], source: str) -> Any:
     for name, values in columns.items():
         try:
             is_array = hasattr(values, "__array__") and not np.ma.is_masked(values)
-            values = from_numpy(np.asarray(values)) if is_array else values
+            values = _from_numpy(np.asarray(values)) if is_array else values
             arrays[str(name)] = pa.array(values, from_pandas=True)
         except (pa.ArrowException, TypeError, OverflowError) as error:
             raise ValueError(f"Column {name!r} of {source} cannot be read: {error}") from None
@@ -59,7 +66,7 @@ def _from_series(series: Any, source: str) -> Any:
         series = series.cat.rename_categories(str)  # The bins of `pandas.cut`.
     try:
         if len(series) and isinstance(series.iloc[0], np.ndarray) and series.iloc[0].ndim > 1:
-            return from_numpy(np.stack(series))
+            return _from_numpy(np.stack(series))
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, ValueError, OverflowError) as error:
         if not all(map(np.isscalar, series.dropna())):
@@ -70,7 +77,7 @@ def _from_series(series: Any, source: str) -> Any:
         return pa.array(series.astype("string"), from_pandas=True)
 
 
-def from_numpy(array: np.ndarray) -> Any:
+def _from_numpy(array: np.ndarray) -> Any:
     pa = arrow()[0]
     values = pa.array(np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1))
     for size in reversed(array.shape[1:]):
@@ -78,17 +85,13 @@ def from_numpy(array: np.ndarray) -> Any:
     return values
 
 
-def without_index(table: Any, options: Options) -> Any:
+def _without_index(table: Any, options: Options) -> Any:
     """pandas saves an unnamed index as a column, which would become a feature."""
     names = [name for name in table.column_names if name.startswith("__index_level_")]
     table = table.drop_columns([name for name in names if name != options.client_column])
     return table.rename_columns([n.strip() for n in table.column_names]).replace_schema_metadata(
         table.schema.metadata
     )
-
-
-_PARQUET_BATCH_BYTES = 128 << 20
-_IMAGE_ROWS = 256  # Encoded images say nothing of their size.
 
 
 def parquet_batches(path: Path, options: Options) -> Iterator[Batch]:
@@ -107,7 +110,7 @@ def parquet_batches(path: Path, options: Options) -> Iterator[Batch]:
                 rows = min(rows, _IMAGE_ROWS)
             for part in file.iter_batches(min(rows, max(file.metadata.num_rows, 1))):
                 check_unpacked(path, unpacked := unpacked + sum(map(_plain_bytes, part)))
-                table = without_index(pa.table(part), options)
+                table = _without_index(pa.table(part), options)
                 yield Batch(table, path, counted_from(done))
                 done += len(part)
     except (pa.ArrowException, OSError) as error:
@@ -139,11 +142,6 @@ def _plain_bytes(column: Any) -> int:
     if pa.types.is_dictionary(column.type) and is_string(column.type.value_type):
         return pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
     return column.nbytes
-
-
-_NPZ_BATCH_BYTES = 32 << 20
-# As in Keras's x_train, or MedMNIST's train_images.
-_NPZ_SPLIT = re.compile(r"(?:^(train|test|val|valid)_|_(train|test|val|valid)$)")
 
 
 def npz_splits(path: Path) -> list[str]:
@@ -179,7 +177,7 @@ def npz_batches(path: Path, options: Options, split: str | None = None) -> Itera
         step = max(_NPZ_BATCH_BYTES // max(sum(array.row_bytes for array in arrays.values()), 1), 1)
         for start in range(0, rows, step):
             count = min(step, rows - start)
-            columns = {name: from_numpy(array.read(count)) for name, array in arrays.items()}
+            columns = {name: _from_numpy(array.read(count)) for name, array in arrays.items()}
             columns |= dict.fromkeys(dropped, pa.nulls(count))
             yield Batch(pa.table(columns), path, counted_from(start))
 

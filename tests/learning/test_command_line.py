@@ -439,6 +439,7 @@ def test_process_0_never_binds_to_a_name(coordinator, variable, bound, monkeypat
         (["train", "--algorithm", "fed_sgd", "--client-lr-decay", 0.9], "no effect"),
         (["train", "--clients", 400, "--eval-clients"], "cannot deal the test examples"),
         (["train", "--clients", 355, "--personalize-epochs", 1], "two examples"),
+        (["sweep", "--rounds", 10**5, "--seeds", 10**4], "has 1,000,000,000"),
         (["sweep", "--client-lr", 0.1, "nan"], "--client-lr"),
         (["sweep", "--server-lr", 1, 1], "--server-lr has a rate twice"),
         (["sweep", "--algorithm", "fed_sgd", "--client-lr", 1, 2], "no effect"),
