@@ -10,13 +10,18 @@ from ._forms._communication import communication
 from ._forms._map_reduce import MapReduceForm, from_map_reduce_form
 from ._forms._slicing import to_map_reduce_form
 from ._language._aggregations import (
+    federated_aggregate,
     federated_collect,
     federated_max,
     federated_mean,
     federated_min,
+    federated_reduce,
+    federated_sample,
+    federated_secure_modular_sum,
+    federated_secure_sum,
+    federated_secure_sum_bitwidth,
     federated_sum,
 )
-from ._language._custom_aggregations import federated_aggregate, federated_reduce
 from ._language._intrinsics import (
     constant,
     federated_broadcast,
@@ -29,12 +34,6 @@ from ._language._intrinsics import (
     federated_value,
     federated_zip,
 )
-from ._language._sampling import federated_sample
-from ._language._secure import (
-    federated_secure_modular_sum,
-    federated_secure_sum,
-    federated_secure_sum_bitwidth,
-)
 from ._language._sequences import sequence_map, sequence_reduce, sequence_sum
 from ._language._tables import federated_gather, federated_scatter, federated_select
 from ._language._value import Value
@@ -46,7 +45,6 @@ from ._processes import (
     MeasuredProcessOutput,
 )
 from ._storage._files import load, save
-from ._types._notation import to_type
 from ._types._struct import Struct
 from ._types._types import (
     CLIENTS,
@@ -59,6 +57,7 @@ from ._types._types import (
     Type,
     at_clients,
     at_server,
+    to_type,
 )
 from ._values._clients import ClientValues
 from ._values._conversion import type_of

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 
 from .._computation import Computation, federated_computation
-from .._language._custom_aggregations import federated_aggregate
-from .._language._intrinsics import federated_broadcast, federated_client_ids, federated_map
-from .._language._secure import (
+from .._language._aggregations import (
+    federated_aggregate,
     federated_secure_modular_sum,
     federated_secure_sum,
     federated_secure_sum_bitwidth,
 )
+from .._language._intrinsics import federated_broadcast, federated_client_ids, federated_map
 from .._language._value import Value
 from .._types._analysis import may_fit, member_of
 from .._types._types import StructType, Type, at_clients, at_server

@@ -1,0 +1,1 @@
+"""The federated language: its intrinsics, and the graph that tracing them makes."""

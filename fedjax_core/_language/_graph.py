@@ -19,7 +19,7 @@ from .._types._analysis import (
 )
 from .._types._types import CLIENTS, FunctionType, StructType, TensorType, Type, at_server
 from .._util._text import printable
-from .._values._checks import raise_failures
+from .._values._clients import raise_failures
 from ._folds import Sum
 from ._nodes import Aggregation, Collect, Local, Move, Node, Parameter, Ref, Var
 

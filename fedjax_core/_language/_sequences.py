@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from .._types._analysis import has_dtype, leaves_of, member_of, mismatch, pack, placement_of
 from .._types._types import SequenceType, Type, contains
+from .._util._trees import wide
 from .._values._conversion import to_leaves
 from .._values._sequence import Sequence
-from ._custom_aggregations import accumulation
-from ._folds import wide
-from ._functions import to_local, unpack
+from ._aggregations import accumulation
+from ._intrinsics import to_local, unpack
 from ._nodes import Ref
 from ._value import Value, map_refs, move, to_ref, zipped
 

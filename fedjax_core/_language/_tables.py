@@ -19,10 +19,9 @@ from .._types._analysis import (
 from .._types._types import CLIENTS, SERVER, StructType, TensorType, Type
 from .._values._sequence import Sequence
 from ._aggregations import federated_collect
-from ._coercion import coerce
-from ._functions import to_local
-from ._intrinsics import federated_client_ids, placed_at
+from ._intrinsics import federated_client_ids, placed_at, to_local
 from ._nodes import Ref
+from ._tracing import coerce
 from ._value import Value, map_refs, move
 
 

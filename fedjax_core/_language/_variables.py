@@ -105,7 +105,7 @@ class Variables:
 def _reach(function: Callable[..., Any], names: set[str]) -> Iterator[_Variable]:
     """Searches breadth first, and adds to `names` those that the user's code mentions."""
     pending, seen, budget = collections.deque([function]), {}, _BUDGET
-    while pending:
+    while pending and budget > 0:
         owner = pending.popleft()
         if id(owner) in seen or (isinstance(owner, dict | list | tuple) and len(owner) > budget):
             continue

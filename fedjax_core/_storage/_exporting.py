@@ -20,8 +20,14 @@ from .._xla._loops import NeedsStaticLoop, loop_style
 from .._xla._symbols import Symbols, refusing_open_questions
 from .._xla._traces import same_operations
 from ._archive import Json, Writer
-from ._programs import write_program
-from ._sequences import flatten_rows, is_shuffled, plain_rows, size_carrier, unflatten_rows
+from ._programs import (
+    flatten_rows,
+    is_shuffled,
+    plain_rows,
+    size_carrier,
+    unflatten_rows,
+    write_program,
+)
 
 _SHAPE = re.compile(r"[(\[]([^()\[\]]*\bn\d+\b[^()\[\]]*)[)\]]")
 _INDEX = jax.ShapeDtypeStruct((), jnp.int32)

@@ -10,9 +10,8 @@ from .._types._types import Type
 from .._util._text import printable
 from .._util._tracebacks import user_frames
 from ._archive import Reader, Unreadable, writing
+from ._data_format import TypeReader, TypeWriter, read_value, write_value
 from ._graph_format import GraphReader, GraphWriter
-from ._type_format import TypeReader, TypeWriter
-from ._value_format import read_value, write_value
 
 
 @user_frames

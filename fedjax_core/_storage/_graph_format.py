@@ -4,21 +4,19 @@ from typing import Any
 
 from .._language import _folds as folds
 from .._language import _nodes as nodes
+from .._language._aggregations import _fresh_key
 from .._language._graph import Graph, all_steps, input_vars
 from .._language._local import LocalFunction
 from .._language._nodes import Node, Op, Ref, Var
-from .._language._sampling import _fresh_key
 from .._types._analysis import count_leaves
 from .._types._types import StructType
 from .._util._text import printable
 from .._values._sequence import Sequence
 from .._xla._symbols import Symbols
 from ._archive import Json, Reader, Writer
+from ._data_format import TypeReader, TypeWriter, read_value, write_value
 from ._exporting import Lazy, write_function
-from ._importing import StoredFunction
-from ._sequences import to_rows
-from ._type_format import TypeReader, TypeWriter
-from ._value_format import read_value, write_value
+from ._programs import StoredFunction, to_rows
 
 # The names on the left are part of the format.
 _OPS: dict[str, Any] = {

@@ -19,8 +19,7 @@ from .._types._analysis import (
     pack,
 )
 from .._types._types import FederatedType, SequenceType, StructType, Type, contains
-from ._checks import raise_failures
-from ._clients import ClientValues, Cohort, Stacked, in_cohort
+from ._clients import ClientValues, Cohort, Stacked, in_cohort, raise_failures
 from ._conversion import (
     check_sequence,
     describe,

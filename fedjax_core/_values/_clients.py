@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._checks import raise_failures
 from ._sequence import Rows, leading_size, static, view
 
 
@@ -275,3 +274,11 @@ def _checked_indices(indices: Any, name: str, mask: Any = None) -> Any:
             f"`{name}` must be from 0 to 2**31 - 1, but they run from {used.min()} to {used.max()}."
         )
     return indices.astype(np.int32)
+
+
+def raise_failures(messages: list[str], failed: Any) -> None:
+    """Raises the first message whose entry in `failed` is not zero, now or when it is known."""
+    if isinstance(failed, jax.core.Tracer):
+        jax.debug.callback(functools.partial(raise_failures, messages), failed)
+    elif np.any(failed):
+        raise ValueError(messages[np.flatnonzero(failed)[0]])

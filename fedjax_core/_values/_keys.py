@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._types._types import is_key_dtype
+from .._util._trees import is_key
 
 # `fold_in(key, i)` equals `split(key)[i]`, so each use of a key first moves to its own domain.
 CLIENT_DOMAIN = np.uint32(0xC11E2750)
@@ -23,7 +23,7 @@ def reseed(state: Any, key: Array | int) -> Any:
 
     def replace(leaf: Any) -> Any:
         nonlocal used
-        if not _is_key(leaf):
+        if not is_key(leaf):
             return leaf
         # Threefry is a keyed function, so keys need only differ for their streams to be unrelated.
         serials = used + 1 + np.arange(math.prod(leaf.shape), dtype=np.uint32).reshape(leaf.shape)
@@ -34,15 +34,11 @@ def reseed(state: Any, key: Array | int) -> Any:
     return jax.tree.map(replace, state)
 
 
-def _is_key(value: Any) -> bool:
-    return isinstance(value, Array) and is_key_dtype(value.dtype)
-
-
 def _root(key: Any) -> Array:
     """Two words that no key made by `jax.random.key(seed)` has."""
-    if _is_key(key) and key.shape == ():
+    if is_key(key) and key.shape == ():
         return jax.random.key_data(jax.random.fold_in(key, _RESEED_DOMAIN))
-    if _is_key(key) or np.ndim(key) != 0:
+    if is_key(key) or np.ndim(key) != 0:
         raise TypeError("reseed needs one typed key, as jax.random.key makes, or an integer seed.")
     if not isinstance(key, jax.core.Tracer):
         if not 0 <= operator.index(key) < 2**32:

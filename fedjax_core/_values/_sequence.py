@@ -13,7 +13,6 @@ from jax import Array
 from .._xla._jaxprs import trace
 from .._xla._loops import counted_loop, loop_style
 from .._xla._traces import with_own_arrays
-from ._shuffle import permute
 
 _MAX_LENGTH = 2**31 - 1
 
@@ -299,7 +298,7 @@ class _Shuffled(Elementwise):
     seed: Array
 
     def _at(self, index: Array, epoch: Array) -> Any:
-        return self.source._at(permute(index, self.length, self.seed, epoch), epoch)
+        return self.source._at(_permute(index, self.length, self.seed, epoch), epoch)
 
 
 @view
@@ -368,3 +367,42 @@ class _Batched(Sequence):
         # Copies of the client's own last row: a neighbour's NaN would survive the mask in `grad`.
         inside = jnp.minimum(positions, jnp.maximum(rows - 1, 0))
         return self.source._gather(inside, epoch), positions < rows
+
+
+# An index stays in place in a round with probability 1/2, so the bias halves with each round.
+_ROUNDS = 24
+_GOLDEN = np.uint32(0x9E3779B9)
+
+
+def _mix(x: Array) -> Array:
+    """MurmurHash3's finalizer. Threefry would cost more than a small model's training step."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+@jax.jit
+def _permute(index: Array, length: Array, seed: Array, epoch: Array) -> Array:
+    """Where `index` goes. `seed` is two random uint32; each epoch has its own permutation.
+
+    A client's length is data and not a shape, so no array can hold its permutation. This is the
+    swap-or-not shuffle of Hoang, Morris and Rogaway (CRYPTO 2012), which suits every length.
+    """
+    size = jnp.maximum(length, 1).astype(jnp.uint32)
+    rounds = jnp.arange(1, _ROUNDS + 1, dtype=jnp.uint32) * _GOLDEN
+    salts = _mix(_mix(seed[0] + epoch.astype(jnp.uint32) * _GOLDEN) + rounds)
+    pivots = _mix(salts ^ seed[1]) % size
+
+    def swap_or_not(x: Array, secrets: tuple[Array, Array]) -> tuple[Array, None]:
+        pivot, salt = secrets
+        partner = jnp.where(pivot >= x, pivot - x, pivot + size - x)
+        swap = _mix(jnp.maximum(x, partner) * _GOLDEN + salt) >> 31
+        return jnp.where(swap == 1, partner, x), None
+
+    def run(unroll: bool) -> Array:
+        start = index.astype(jnp.uint32)
+        return jax.lax.scan(swap_or_not, start, (pivots, salts), unroll=unroll)[0]
+
+    # A CPU compiles the loop sooner; an accelerator would launch a kernel for every round.
+    moved = jax.lax.platform_dependent(cpu=lambda: run(False), default=lambda: run(True))
+    return moved.astype(jnp.int32)
