@@ -1,6 +1,7 @@
 """Computations: typed functions that are traced to a graph, and run by an executor."""
 
 import copy
+import functools
 import html
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -31,7 +32,12 @@ class Computation(TypedFunction):
     becomes part of that one.
     """
 
-    _executor: BaseExecutor | None = None
+    def __init__(
+        self, function: Callable[..., Any], types: tuple[Any, ...], is_local: bool
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._executor: BaseExecutor | None = None
+        super().__init__(function, types, is_local)
 
     @classmethod
     def from_graph(cls, graph: Graph) -> Self:

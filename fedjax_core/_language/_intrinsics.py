@@ -258,7 +258,9 @@ def unpack(function: Callable[..., Any], ref: Ref, is_literal: bool, call: str) 
 
 def declared_types(function: Callable[..., Any]) -> list[Type | None]:
     """The types of a function of two arguments, which may have declared them as one pair."""
-    types = list(function._declared.values()) if isinstance(function, TypedFunction) else []
+    types: list[Any] = (
+        list(function._declared.values()) if isinstance(function, TypedFunction) else []
+    )
     return list(types[0]) if len(types) == 1 and isinstance(types[0], StructType) else types
 
 

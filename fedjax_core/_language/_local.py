@@ -167,7 +167,7 @@ class LocalFunction:
         if key in self._traces:
             return self._traces[key]
         with self._as_it_entered():
-            new = self._trace(tree.unflatten(shapes), tuple(x.value for x in _SETTINGS))
+            new = self._trace(jax.tree.unflatten(tree, shapes), tuple(x.value for x in _SETTINGS))
             # Most functions do the same for all sizes, which saves the trace that checks them.
             if self._first and not new.computes_as(self._first) and not self._is_unchanged():
                 raise RuntimeError(

@@ -1,6 +1,5 @@
 """Traces a Python function to a graph, or into the graph of its caller."""
 
-import functools
 import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -54,7 +53,6 @@ class TypedFunction:
     def __init__(
         self, function: Callable[..., Any], types: tuple[Any, ...], is_local: bool
     ) -> None:
-        functools.update_wrapper(self, function, updated=())
         self.__name__ = function_name(function)
         self._function, self._is_local = function, is_local
         self._signature = inspect.signature(function)

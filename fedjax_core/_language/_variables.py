@@ -142,7 +142,8 @@ def _places(owner: Any, names: set[str]) -> list[tuple[Any, Any]]:
             places += [(owner.__globals__, name) for name in own & owner.__globals__.keys()]
     if isinstance(attributes := _read(_Attributes(owner), "__dict__"), dict):
         places += [(attributes, name) for name in names & attributes.keys()]
-    return places + [(_Attributes(owner), name) for name in names & _slots_of(type(owner))]
+    cls: Any = type(owner)
+    return places + [(_Attributes(owner), name) for name in names & _slots_of(cls)]
 
 
 def _names_in(code: types.CodeType) -> set[str]:

@@ -8,7 +8,8 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
-_Parameters, _Result = ParamSpec("_Parameters"), TypeVar("_Result")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 _HIDDEN = ("fedjax_core", "jax", "contextlib", "functools")
 
 
