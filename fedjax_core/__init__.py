@@ -7,8 +7,7 @@ from ._execution._eager import EagerExecutor
 from ._execution._executor import Executor, jit, use_cpu_cores
 from ._execution._schedule import device_memory
 from ._forms._communication import communication
-from ._forms._map_reduce import MapReduceForm, from_map_reduce_form
-from ._forms._slicing import to_map_reduce_form
+from ._forms._map_reduce import MapReduceForm, from_map_reduce_form, to_map_reduce_form
 from ._language._aggregations import (
     federated_aggregate,
     federated_collect,

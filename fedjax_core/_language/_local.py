@@ -140,10 +140,6 @@ class LocalFunction:
         with self._as_it_entered():
             yield self._run_in_python if self._is_unchanged() else self
 
-    def run_in_python(self, leaves: list[Any]) -> list[Any]:
-        with self.in_python() as run:
-            return run(leaves)
-
     def _run_in_python(self, leaves: list[Any]) -> list[Any]:
         return self._conform(*self._call(leaves))
 

@@ -8,9 +8,11 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import fedjax_core as fc
+from fedjax_core import learning
 from support import plain
 
 FLOATS = "{float32}@CLIENTS"
@@ -215,6 +217,23 @@ def test_a_function_of_a_clients_rows_is_traced_once_more_for_the_call(one_devic
 
     assert totals(fc.ClientValues.from_ragged(jnp.arange(5.0), [0, 3], [3, 2])) == 20
     assert len(traces) == 2
+
+
+def test_a_process_never_trains_another_version_of_its_model_on_other_data(one_device):
+    settings = types.SimpleNamespace(scale=1.0)
+    model = learning.classifier(lambda key: jnp.zeros(2), lambda w, x: settings.scale * w * x)
+    process = learning.fed_avg(model, optax.sgd(1.0), batch_size=2)
+
+    def trained_on(rows):
+        columns = {"x": np.ones((rows, 2), np.float32), "y": np.zeros(rows, np.int32)}
+        data = learning.data.FederatedDataset.from_arrays(columns, np.arange(rows) // 2)
+        state, _ = process.next(process.initialize(), data.cohort([0]))
+        return plain(process.get_model_weights(state).trainable)
+
+    assert trained_on(2) == [0.5, -0.5]
+    settings.scale = 2.0
+    with pytest.raises(RuntimeError, match="no longer computes what it did"):
+        trained_on(400)
 
 
 def test_a_loop_variable_keeps_the_value_that_it_had(executor):
