@@ -47,7 +47,8 @@ def all_finite(tree: Any) -> Array:
 
 def all_of(flags: list[Array]) -> Array:
     """Whether every scalar is true. XLA would copy a chain of `&` into each of its readers."""
-    return jnp.all(jnp.array(flags, bool))
+    # Without a step between them, XLA turns the stack and its reduction back into that chain.
+    return ~jnp.any(~jnp.array(flags, bool))
 
 
 @jax.jit
