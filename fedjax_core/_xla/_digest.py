@@ -13,7 +13,9 @@ from .._util._trees import is_key
 from ._jaxprs import needed_for
 
 # These say where and under what name an operation runs, and not what it computes.
-_INCIDENTAL = re.compile(r"name$|sharding|layout|mesh|device|donated|inline|unroll|debug")
+_INCIDENTAL = re.compile(
+    r"(?<!target_)name$|sharding|layout|mesh|device|donated|inline|unroll|debug"
+)
 
 
 class Digest(NamedTuple):
@@ -75,30 +77,41 @@ class _Reader:
         return None if is_opaque else without_addresses(value)
 
     def _function(self, function: Any) -> str:
+        inputs = getattr(function, "jaxpr", function).invars
+        effects: list[str] = []
+        names = [_hash(i, self._type(var.aval)) for i, var in enumerate(inputs)]
+        return _hash(self._results(function, names, effects), *effects)
+
+    def _results(self, function: Any, arguments: list[str], effects: list[str]) -> list[str]:
         """Names each value by how it is computed, so that order and unused work do not count."""
-        is_closed = isinstance(function, core.ClosedJaxpr)
-        jaxpr, constants = (function.jaxpr, function.consts) if is_closed else (function, [])
-        inputs = [*jaxpr.constvars, *jaxpr.invars]
-        names = {var: _hash(i, self._type(var.aval)) for i, var in enumerate(inputs)}
-        names.update(zip(jaxpr.constvars, map(self._constant, constants), strict=False))
+        jaxpr = getattr(function, "jaxpr", function)
+        names = {x: _hash("open", i, self._type(x.aval)) for i, x in enumerate(jaxpr.constvars)}
+        constants = map(self._constant, getattr(function, "consts", ()))
+        names.update(zip(jaxpr.constvars, constants, strict=False))
+        names.update(zip(jaxpr.invars, arguments, strict=True))
 
         def name(var: Any) -> str:
             if isinstance(var, core.Literal):
                 return self._constant(var.val, getattr(var.aval, "dtype", None))
             return names[var]
 
-        effects = []
         for equation in needed_for(jaxpr, jaxpr.outvars, with_effects=True):
-            if equation.primitive.name.startswith("debug"):
-                continue
-            settings = {k: x for k, x in equation.params.items() if not _INCIDENTAL.search(k)}
-            self.calls_python |= "callback" in equation.primitive.name and bool(equation.outvars)
-            operands = [name(var) for var in equation.invars]
-            step = _hash(equation.primitive.name, self.describe(settings), operands)
-            names.update((var, f"{step}.{i}") for i, var in enumerate(equation.outvars))
-            if equation.effects:  # A write to a reference reaches its readers by no variable.
-                effects.append(step)
-        return _hash([name(var) for var in jaxpr.outvars], *effects)
+            kind, operands = equation.primitive.name, [name(var) for var in equation.invars]
+            if kind == "jit":  # Releases of JAX differ in which calls they inline.
+                results = self._results(equation.params["jaxpr"], operands, effects)
+                names.update(zip(equation.outvars, results, strict=True))
+            elif not kind.startswith("debug"):
+                settings = {
+                    key: value
+                    for key, value in equation.params.items()
+                    if value is not None and not _INCIDENTAL.search(key)
+                }
+                self.calls_python |= "callback" in kind and bool(equation.outvars)
+                step = _hash(kind, self.describe(settings), operands)
+                names.update((var, f"{step}.{i}") for i, var in enumerate(equation.outvars))
+                if equation.effects:  # A write to a reference reaches its readers by no variable.
+                    effects.append(step)
+        return [name(var) for var in jaxpr.outvars]
 
     def _type(self, aval: Any) -> str:
         return aval.str_short() if self._input_shapes else str(getattr(aval, "dtype", aval))
