@@ -24,7 +24,6 @@ from fedjax_core._xla._digest import without_addresses
 
 from ..data import FederatedDataset
 from ._changes import Changes, Json, agree, is_version_1, recorded_changes, upgrades
-from ._changes import leaf_differences as leaf_differences
 from ._evidence import describe_array, describe_model, describe_parts, describe_round, traced
 
 _TRACED_LIBRARIES = "jax", "optax", "flax", "equinox"

@@ -1,5 +1,6 @@
 """The rows and columns of a grid, from the objects and the texts that users give."""
 
+import functools
 import inspect
 import math
 import re
@@ -8,13 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_core._util._checks import MAX_SEED, check_integer
+from fedjax_core._util._checks import MAX_SEED, check_instance, check_integer
+from fedjax_core._xla._digest import without_addresses
 from fedjax_core.aggregators import AggregationFactory, attacks, from_spec
 from fedjax_core.aggregators.attacks import Attack, Attackers
 
-from .._runs._program import without_addresses
 from ..data import FederatedDataset
-from ._label_flipping import flip_labels
 
 DataAttack = Callable[[FederatedDataset, Attackers], FederatedDataset]
 AggregatorChoice = AggregationFactory | str
@@ -59,12 +59,9 @@ ATTACK_NAMES: dict[str, Callable[..., AttackChoice]] = {
 _CALL = re.compile(r"\s*(\w+)\s*(?:\(([^()]*)\)\s*)?")
 
 
-class Row(NamedTuple):
-    label: str
-    factory: AggregationFactory
-
-
 class Column(NamedTuple):
+    """One attack of a grid: on the updates, or with `poison` on the data."""
+
     label: str
     description: str
     attack: Attack = attacks.Unchanged()
@@ -72,9 +69,48 @@ class Column(NamedTuple):
     has_attackers: bool = True
 
 
-def rows_of(choices: AggregatorChoices | None, cohort: int, f: int) -> list[Row]:
-    """A spec that leaves out `f` or `clients_per_round` gets these."""
-    rows = []
+def flip_labels(
+    data: FederatedDataset,
+    attackers: Attackers | Iterable[int] | float,
+    *,
+    num_classes: int | None = None,
+    label: str = "y",
+) -> FederatedDataset:
+    """The data set in which each attacker's label `y` has become `num_classes - 1 - y`.
+
+    Args:
+      data: The population.
+      attackers: As for `aggregators.attacks`, and the same clients as there: indices into
+        `data.client_ids`, a fraction, or `Attackers`, which also takes your own ids.
+      num_classes: By default, one more than the largest label of any client.
+      label: The column of classes.
+    """
+    check_instance("data", data, FederatedDataset)
+    if label not in data.columns:
+        raise ValueError(f"`label` must be one of {list(data.columns)}, but got {label!r}.")
+    labels = data.columns[label]
+    if labels.dtype.kind not in "iub":
+        raise TypeError(f"Only classes can be flipped, but `{label}` is {labels.dtype}.")
+    lowest, highest = int(labels.min(initial=0)), int(labels.max(initial=0))
+    most = 1 if labels.dtype == bool else np.iinfo(labels.dtype).max
+    last = highest if num_classes is None else check_integer("num_classes", num_classes, 2) - 1
+    if lowest < 0 or not highest <= last <= most:
+        raise ValueError(
+            f"`{label}` must hold classes from 0 to {last}, but it is {labels.dtype} and runs "
+            f"from {lowest} to {highest}."
+        )
+    is_attacker = np.zeros(data.num_clients, bool)
+    is_attacker[Attackers(attackers).indices(data.num_clients)] = True
+    rows, flipped = np.repeat(is_attacker, data.sizes), np.array(labels)
+    flipped[rows] = last - labels[rows].astype(np.int64)
+    return data.map(lambda columns: {**columns, label: flipped})
+
+
+def factories_of(
+    choices: AggregatorChoices | None, cohort: int, f: int
+) -> dict[str, AggregationFactory]:
+    """By label. A spec that leaves out `f` or `clients_per_round` gets these."""
+    factories = {}
     for label, choice in _labelled("aggregators", DEFAULT_AGGREGATORS, choices):
         if isinstance(choice, str):
             choice = from_spec(choice, f=f, clients_per_round=cohort)
@@ -83,8 +119,8 @@ def rows_of(choices: AggregatorChoices | None, cohort: int, f: int) -> list[Row]
                 "An aggregator must be a factory, such as MedianFactory(), or a spec, such as "
                 f"'median', but got {choice!r}."
             )
-        rows.append(Row(label, choice))
-    return rows
+        factories[label] = choice
+    return factories
 
 
 def columns_of(
@@ -108,11 +144,12 @@ def columns_of(
 
 
 def seeds_of(seeds: int | Iterable[int]) -> list[int]:
+    """A count stands for so many seeds from 0."""
     if not isinstance(seeds, Iterable):
         return list(range(check_integer("seeds", seeds, 1, 10_000)))
     listed = [check_integer("seeds", seed, 0, MAX_SEED) for seed in seeds]
     if not listed or len(set(listed)) < len(listed):
-        raise ValueError(f"`seeds` must be a count or a list of distinct seeds, but got {listed}.")
+        raise ValueError(f"`seeds` must be distinct, with none twice, and not empty: got {listed}.")
     return listed
 
 
@@ -167,6 +204,7 @@ def _name_of(choice: Any) -> str:
     return choice.__name__ if inspect.isfunction(choice) else without_addresses(choice)
 
 
+@functools.cache  # Columns that name one attack then share its branch of the program.
 def _attack_named(text: str) -> AttackChoice:
     """Reads a name with any numbers after it, such as `ipm(0.1)`."""
     match = _CALL.fullmatch(text)

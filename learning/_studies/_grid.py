@@ -1,84 +1,183 @@
-"""Runs every cell of a grid, and lets none of them end it."""
+"""Runs each aggregator under each attack with each seed, and lets no run end the others."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+import abc
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from .._runs._program import without_addresses
+import jax
+import numpy as np
+
+import fedjax_core as fc
+from fedjax_core._xla._digest import without_addresses
+from fedjax_core.aggregators import AggregationFactory, PrivacyAccountant, attacks
+
 from .._runs._progress import progress_bar
-from ._choices import Column, Row
-from ._comparison import Comparison
-from ._costs import Costs
-from ._outcome import Outcome, Store
-from ._summary import Entry
+from ._choices import Column
+from ._results import Outcome, Privacy, Row
 
+EACH_ALONE = (
+    "Each epsilon is for its run alone. None covers the runs together, or a run that was chosen "
+    "for its results: runs with one seed draw the same noise, which can be cancelled between them."
+)
+# A search aggregates once for each strength, which would slow every attack in its program.
+_SEARCHES = attacks.SearchingInnerProductManipulation, attacks.SearchingALittleIsEnough
 _LONGEST_MESSAGE = 600
 
 
-class Trial(Protocol):
-    """Measures one aggregator."""
+class AggregatorRuns(abc.ABC):
+    """One aggregator's runs.
 
-    def costs(self) -> Costs: ...
+    Who attacks, and how, are fields of the state, so the seeds and the attacks share one program.
+    """
 
-    def identity(self, column: Column, seed: int) -> Any:
-        """All that decides a run's outcome, or `None` if that cannot be told."""
+    def __init__(
+        self, factory: AggregationFactory, columns: list[Column], attackers: dict[int, np.ndarray]
+    ) -> None:
+        self.factory, self._columns, self._attackers = factory, columns, attackers
+        chosen = {id(x.attack): x.attack for x in columns if not isinstance(x.attack, _SEARCHES)}
+        self._shared, self._processes = chosen, dict[tuple[int, ...], Any]()
 
-    def run(self, column: Column, seed: int) -> Outcome: ...
+    @abc.abstractmethod
+    def build(self, factory: AggregationFactory) -> Any:
+        """The process that aggregates with this factory."""
+
+    @abc.abstractmethod
+    def measure(
+        self, process: Any, aim: Callable[[Any], Any], column: Column, seed: int
+    ) -> Outcome:
+        """Runs `process` from `aim(state)`, which has this run's attack and attackers."""
+
+    @abc.abstractmethod
+    def costs(self) -> tuple[int, Privacy]:
+        """The bits that a client uploads in a round, and the privacy of a run."""
+
+    def run(self, column: Column, seed: int) -> Outcome:
+        alone = {id(column.attack): column.attack}
+        if len(self._shared) == 1 or id(column.attack) not in self._shared:
+            return self._run_among(alone, column, seed)
+        try:
+            return self._run_among(self._shared, column, seed)
+        except Exception:  # Another attack of the shared program may be at fault.
+            outcome = self._run_among(alone, column, seed)
+            self._shared = {}
+            return outcome
+
+    def _run_among(self, options: dict[int, attacks.Attack], column: Column, seed: int) -> Outcome:
+        key, attackers = tuple(options), self._attackers[seed]
+        if key not in self._processes:
+            switch = attacks.Switch(*options.values())
+            self._processes[key] = self.build(switch.wrap(self.factory, attackers))
+
+        def aim(part: Any) -> Any:
+            if not _has("attackers", part):
+                return part
+            nobody = np.full(part["attackers"].shape, -1, np.int32)
+            choice = np.int32(key.index(id(column.attack)))
+            return part | {
+                "attackers": attackers if column.has_attackers else nobody,
+                "choice": choice,
+            }
+
+        aim_all = functools.partial(jax.tree.map, aim, is_leaf=functools.partial(_has, "attackers"))
+        return self.measure(self._processes[key], aim_all, column, seed)
+
+    def privacy(
+        self,
+        account: Callable[[], tuple[float, str]],
+        accountant: Callable[[AggregationFactory], PrivacyAccountant],
+    ) -> Privacy:
+        """`account()` gives epsilon and its statement. Both functions raise if none holds."""
+        try:
+            epsilon, statement = account()
+        except (ValueError, ImportError) as error:
+            return Privacy(notes=(" ".join(str(error).split("\n  got:")[0].split()),))
+
+        def holds(column: Column) -> bool:
+            try:
+                accountant(column.attack.wrap(self.factory, [0]))
+            except (ValueError, TypeError):
+                return False
+            return True
+
+        held = tuple(column.label for column in self._columns if holds(column))
+        notes = [*statement.splitlines(), EACH_ALONE]
+        if lost := [column.label for column in self._columns if column.label not in held]:
+            notes.append(
+                f"No epsilon holds under {', '.join(lost)}: those attackers see the honest "
+                "clients' updates, and repeat their influence."
+            )
+        return Privacy(epsilon, held, tuple(notes))
 
 
 def run_grid(
-    make_trial: Callable[[Row], Trial],
-    rows: Sequence[Row],
-    columns: Sequence[Column],
-    seeds: Sequence[int],
-    settings: dict[str, Any],
-    store: Store | None,
+    make_runs: Callable[[str, AggregationFactory], AggregatorRuns],
+    factories: Mapping[str, AggregationFactory],
+    columns: list[Column],
+    seeds: list[int],
     progress: bool,
-) -> Comparison:
-    entries, reused = [], 0
-    cells = [(column, seed) for column in columns for seed in seeds]
-    with progress_bar(total=len(rows) * len(cells), unit="run", disable=not progress) as bar:
-        for row in rows:
-            outcomes: dict[str, list[Outcome]] = {column.label: [] for column in columns}
-            trial = _attempt(make_trial, row)
-            costs = trial if isinstance(trial, Outcome) else _attempt(trial.costs)
-            for column, seed in cells:
-                outcome, was_saved = costs, False
-                if not isinstance(costs, Outcome):
-                    outcome, was_saved = _outcome(trial, row, column, seed, store)
-                outcomes[column.label].append(outcome)
-                reused += was_saved
-                bar.update()
-            costs = Costs() if isinstance(costs, Outcome) else costs
-            entries.append(Entry(row.label, without_addresses(row.factory), costs, outcomes))
-    attacks = {column.label: column.description for column in columns}
-    baseline = next((column.label for column in columns if not column.has_attackers), None)
-    return Comparison(entries, attacks, baseline, {**settings, "seeds": list(seeds)}, reused)
+) -> list[Row]:
+    rows, total = [], len(factories) * len(columns) * len(seeds)
+    with progress_bar(total=total, unit="run", disable=not progress) as bar:
+        for label, factory in factories.items():
+            row = Row(label, without_addresses(factory), {column.label: [] for column in columns})
+            try:
+                runs = make_runs(label, factory)
+                rows.append(Row(*row[:3], *runs.costs()))
+            except Exception as error:  # A user's rule may raise anything.
+                for outcomes in row.outcomes.values():
+                    outcomes += [_failure(error)] * len(seeds)
+                rows.append(row)
+                bar.update(len(columns) * len(seeds))
+                continue
+            for column in columns:
+                for seed in seeds:
+                    try:
+                        row.outcomes[column.label].append(runs.run(column, seed))
+                    except Exception as error:
+                        row.outcomes[column.label].append(_failure(error))
+                    bar.update()
+    return rows
 
 
-def _outcome(
-    trial: Trial, row: Row, column: Column, seed: int, store: Store | None
-) -> tuple[Outcome, bool]:
-    """A run's outcome, and whether it had been saved. A failure is not saved, but tried again."""
-    identity = None if store is None else _attempt(trial.identity, column, seed)
-    if isinstance(identity, Outcome):
-        return identity, False
-    if store and identity and (saved := store.load(identity)):
-        return saved, True
-    outcome = _attempt(trial.run, column, seed)
-    if store and identity and outcome.status != "failed":
-        store.save(identity, outcome, aggregator=row.label, attack=column.label, seed=seed)
-    return outcome, False
+def first_state(initialize: Callable[..., Any], *seed: int) -> Any:
+    """Step by step, so that the aggregators share the compiled steps that draw a model."""
+    with fc.EagerExecutor():
+        return initialize(*seed)
 
 
-def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
-    """What the function returns, or a failed outcome."""
-    try:
-        return function(*arguments)
-    except Exception as error:  # A user's rule may raise anything.
-        text = f"{type(error).__name__}: {error}".strip()
-        if "Traceback (most recent call last)" in text:  # It was raised in a compiled program.
-            text = text.splitlines()[-1]
-        message = " ".join(text.split())
-        if len(message) > _LONGEST_MESSAGE:
-            message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
-        return Outcome("failed", message)
+def relative_error(rounds: Iterable[Any]) -> tuple[float, int]:
+    """From each round's measurements: the error, and the number of rounds where it is not finite.
+
+    The error is the mean distance from the honest mean over the mean norm of that, so that no
+    round with a tiny norm can dominate it.
+    """
+    errors, norms, is_measured = [], [], functools.partial(_has, "honest_error")
+    for measurements in rounds:
+        measured = next(filter(is_measured, jax.tree.leaves(measurements, is_measured)), None)
+        if measured is None:
+            raise TypeError(
+                "The round measured no distance from the honest mean. The aggregator must give a "
+                "result like one client's update, and the algorithm must use it."
+            )
+        errors.append(float(measured["honest_error"]))
+        norms.append(float(measured["honest_norm"]))
+    error, norm = statistics.fmean(errors), statistics.fmean(norms)
+    ratio = 0.0 if error == 0 else error / norm if norm > 0 and math.isfinite(error) else math.inf
+    return ratio, sum(not math.isfinite(x) for x in errors)
+
+
+def _failure(error: Exception) -> Outcome:
+    text = f"{type(error).__name__}: {error}".strip()
+    if "Traceback (most recent call last)" in text:  # It was raised in a compiled program.
+        text = text.splitlines()[-1]
+    message = " ".join(text.split())
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+    return Outcome("failed", message)
+
+
+def _has(name: str, part: Any) -> bool:
+    return isinstance(part, dict) and name in part

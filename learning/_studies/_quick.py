@@ -1,7 +1,6 @@
 """Compares aggregators on updates alone, without training."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import statistics
@@ -15,22 +14,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_integer
-from fedjax_core.aggregators import AggregationFactory, PrivacyAccountant
+from fedjax_core._util._checks import check_between, check_integer
+from fedjax_core._util._tracebacks import user_frames
+from fedjax_core.aggregators import AggregationFactory, PrivacyAccountant, private_mechanisms
 
+from .._runs._accounting import statement
 from . import _choices
-from ._arena import Arena, Errors, first_state
-from ._choices import AggregatorChoices, AttackChoices, AttackerChoice, Column, Row
+from ._choices import AggregatorChoices, AttackChoices, AttackerChoice, Column
 from ._compare import CLIENTS
 from ._comparison import Comparison
-from ._costs import Costs, check_delta, privacy_of
-from ._grid import run_grid
-from ._outcome import Outcome
+from ._grid import AggregatorRuns, first_state, relative_error, run_grid
+from ._results import Outcome, Privacy, Results
 
 SIZE = 10_000
 _TIMED_CALLS, _TIMED_SECONDS = 9, 1.0
 
 
+@user_frames
 def compare_on_updates(
     aggregators: AggregatorChoices | None = None,
     attacks: AttackChoices = None,
@@ -75,94 +75,100 @@ def compare_on_updates(
     population = len(fc.ClientValues(stacked(seeds[0])))
     chosen = _choices.attackers_by_seed(attackers, seeds, population, columns)
     count = len(chosen[seeds[0]])
-    rows = _choices.rows_of(aggregators, population, count)
-    rounds, delta = check_integer("rounds", rounds, 1), check_delta(delta)
-    task = _Task(stacked, _checked_weights(weights, population), rounds, delta, columns, chosen)
+    factories = _choices.factories_of(aggregators, population, count)
+    check_between(0, 1, "()", delta=delta)
     settings = {
         "trained": False,
         "population": population,
         "attackers": count,
         "size": sum(x[0].size for x in jax.tree.leaves(stacked(seeds[0]))),
-        "rounds": rounds,
-        "delta": delta,
+        "rounds": check_integer("rounds", rounds, 1),
+        "delta": float(delta),
+        "seeds": seeds,
     }
+    checked = _checked_weights(weights, population)
+
+    def make_runs(label: str, factory: AggregationFactory) -> AggregatorRuns:
+        return _RunsOnUpdates(factory, columns, chosen, stacked, checked, settings)
+
     with executor or contextlib.nullcontext():
-        trial = functools.partial(_Aggregating, task)
-        return run_grid(trial, rows, columns, seeds, settings, None, progress)
+        rows = run_grid(make_runs, factories, columns, seeds, progress)
+    return Comparison(Results(rows, columns, "error", settings), 0)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Task:
-    stacked: Callable[[int], Any]
-    weights: np.ndarray
-    rounds: int
-    delta: float
-    columns: list[Column]
-    attackers: dict[int, np.ndarray]
+class _RunsOnUpdates(AggregatorRuns):
+    """Measures an aggregator on the updates that `stacked(seed)` gives, with a row a client."""
 
+    def __init__(
+        self,
+        factory: AggregationFactory,
+        columns: list[Column],
+        attackers: dict[int, np.ndarray],
+        stacked: Callable[[int], Any],
+        weights: np.ndarray,
+        settings: dict[str, Any],
+    ) -> None:
+        super().__init__(factory, columns, attackers)
+        self._stacked, self._weights, self._first_seed = stacked, weights, settings["seeds"][0]
+        self._rounds, self._delta = settings["rounds"], settings["delta"]
+        self._type = fc.type_of(jax.tree.map(lambda x: x[0], stacked(self._first_seed)))
+        self._plain = self.build(factory)
 
-class _Aggregating:
-    """One aggregator's runs."""
-
-    def __init__(self, task: _Task, row: Row) -> None:
-        self._task, self._factory = task, row.factory
-        self._first_seed = next(iter(task.attackers))
-        self._type = fc.type_of(jax.tree.map(lambda x: x[0], task.stacked(self._first_seed)))
-        self._arena = Arena(self._create, row.factory, task.columns, task.attackers)
-
-    def _create(self, factory: AggregationFactory) -> fc.AggregationProcess:
+    def build(self, factory: AggregationFactory) -> fc.AggregationProcess:
         types = (self._type, jnp.float32) if factory.is_weighted else (self._type,)
-        tables = {"population": len(self._task.weights)} if factory.needs_population else {}
+        tables = {"population": len(self._weights)} if factory.needs_population else {}
         return factory.create(*types, **tables)
 
-    def _inputs(self, seed: int) -> list[fc.ClientValues]:
-        weights = [self._task.weights] if self._factory.is_weighted else []
-        return [fc.ClientValues(x) for x in (self._task.stacked(seed), *weights)]
-
-    def costs(self) -> Costs:
-        task = self._task
+    def costs(self) -> tuple[int, Privacy]:
+        bits = self.factory.upload_bits(self._type)
+        if not (self.factory.is_private or private_mechanisms(self._plain)):
+            return bits, Privacy()
+        accountant = functools.partial(PrivacyAccountant, sampling_rate=1)
 
         def account() -> tuple[float, str]:
-            accountant = PrivacyAccountant(self._factory, sampling_rate=1)
-            note = f"Epsilon is for one run, at delta {task.delta:g} ({accountant})."
-            return accountant.epsilon(task.rounds, task.delta), note
+            own, run = accountant(self._plain), (self._rounds, self._delta)
+            return own.epsilon(*run), statement(own, *run)
 
-        privacy = privacy_of(self._factory, task.columns, account)
-        return Costs(self._factory.upload_bits(self._type), privacy)
+        return bits, self.privacy(account, accountant)
 
-    def identity(self, column: Column, seed: int) -> None:
-        """These runs are too short to save."""
+    def measure(
+        self, process: Any, aim: Callable[[Any], Any], column: Column, seed: int
+    ) -> Outcome:
+        state, measured = aim(fc.reseed(first_state(process.initialize), seed)), []
+        inputs = self._inputs(seed)
+        for _ in range(self._rounds):
+            state, _, measurements = process.next(state, *inputs)
+            measured.append(measurements)
+        error, non_finite = relative_error(measured)
+        status = ("diverged", "The aggregate is not finite.") if non_finite else ("ok", "")
+        return Outcome(*status, error=error, seconds_per_round=self._seconds)
+
+    def _inputs(self, seed: int) -> list[fc.ClientValues]:
+        weights = [self._weights] if self.factory.is_weighted else []
+        return [fc.ClientValues(x) for x in (self._stacked(seed), *weights)]
 
     @functools.cached_property
     def _seconds(self) -> float:
         """Of the aggregator alone, with no attack around it, once it is compiled."""
-        process = self._create(self._factory)
-        inputs = first_state(process.initialize), *self._inputs(self._first_seed)
-        jax.block_until_ready(process.next(*inputs))
+        inputs = first_state(self._plain.initialize), *self._inputs(self._first_seed)
+        jax.block_until_ready(self._plain.next(*inputs))
         times: list[float] = []
         while len(times) < _TIMED_CALLS and sum(times) < _TIMED_SECONDS:
             started = time.perf_counter()
-            jax.block_until_ready(process.next(*inputs))
+            jax.block_until_ready(self._plain.next(*inputs))
             times.append(time.perf_counter() - started)
         return statistics.median(times)
-
-    def run(self, column: Column, seed: int) -> Outcome:
-        process, inputs, errors = self._arena.process(column), self._inputs(seed), Errors()
-        state = self._arena.aimed(fc.reseed(first_state(process.initialize), seed), column, seed)
-        for _ in range(self._task.rounds):
-            state, _, measurements = process.next(state, *inputs)
-            errors.add(measurements)
-        return Outcome(
-            "diverged" if errors.non_finite else "ok",
-            "The aggregate is not finite." if errors.non_finite else "",
-            error=errors.relative,
-            seconds_per_round=self._seconds,
-        )
 
 
 def _drawn(clients: int | None, size: int | None) -> Callable[[int], Any]:
     count = check_integer("clients", CLIENTS if clients is None else clients, 1)
     length = check_integer("size", SIZE if size is None else size, 1)
+    # The host draws them, and the device holds the updates and what the attackers make of them.
+    if 3 * (needed := 4 * count * length) > fc.device_memory():
+        raise ValueError(
+            f"{count:,} `clients` with updates of `size` {length:,} take {needed / 1e9:,.1f} GB, "
+            f"which must fit three times in the device's {fc.device_memory() / 1e9:,.1f} GB."
+        )
 
     @functools.lru_cache(maxsize=4)
     def stacked(seed: int) -> Any:

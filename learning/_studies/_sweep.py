@@ -1,9 +1,16 @@
 """Many runs of one algorithm, from one compilation."""
 
-import collections
 import contextlib
+import dataclasses
+import functools
+import html
+import itertools
+import math
+import os
+import statistics
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,27 +18,113 @@ import numpy as np
 
 import fedjax_core as fc
 from fedjax_core._util._checks import check_instance, check_integer
+from fedjax_core._util._files import check_folder
+from fedjax_core._util._optional import require
+from fedjax_core._util._tracebacks import user_frames
 
-from .._evaluation import evaluator
-from .._evaluation._matching import check_eval_data
-from .._evaluation._pieces import Pieces
-from .._round._compose import LearningProcess
-from .._round._leaks import check_only_aggregator_learns
-from .._runs import History
-from .._runs._accounting import Ledger, warn_of_other_divisors
-from .._runs._plan import is_due_or_last
-from .._runs._progress import progress_bar
-from .._runs._records import Record, to_host
-from .._runs._sampling import Sampler, Sampling
+from .._evaluation import check_eval_data, check_training_data, direction, evaluator
+from .._round import LearningProcess
+from .._runs import History, Run
+from .._runs._accounting import EpsilonTracker, round_up, warn_of_other_divisors
+from .._runs._identity import describe_data
+from .._runs._loop import Plan, drive
+from .._runs._progress import divergence, progress_bar
+from .._runs._records import flatten
+from .._runs._samplers import CohortSource, Sampling
+from .._runs._watching import EvalData, Evaluation, argument_name, by_name, check_interval
 from ..data import FederatedDataset
-from ._sweep_grid import Point, Settings, points_of, seeds_of
-from ._sweep_program import Build, Program, default_width
-from ._sweep_results import ALONE, Sweep, SweepRun
+from ._batching import BatchedRound, Build, Point, default_width, metrics_of_run
+from ._choices import seeds_of
+from ._comparison import aligned
+from ._grid import EACH_ALONE
 
-# A round's metrics are read this many rounds later, so that the device never waits for the host.
-_ROUNDS_IN_FLIGHT = 2
+Settings = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SweepRun(Run):
+    """A `Run`, with the `settings` and the `seed` that it had."""
+
+    settings: Point
+    seed: int
+
+
+class Sweep(Sequence[SweepRun]):
+    """The runs of a sweep: for each combination of settings in turn, one a seed.
+
+    A run has `settings`, `seed`, `history`, `state`, `cohorts` and `privacy`.
+    """
+
+    def __init__(self, runs: Iterable[SweepRun]) -> None:
+        self._runs = list(runs)
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._runs[index]
+
+    @property
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each run: its settings and seed, its last round's metrics, and its failures.
+
+        `rejected_clients` and `skipped_rounds` count over all rounds. A training metric is NaN if
+        no example was behind it.
+        """
+        return [{**run.settings, "seed": run.seed, **_outcome(run)} for run in self]
+
+    def best(self, metric: str = "eval/loss", *, higher_is_better: bool | None = None) -> Point:
+        """The settings with the best mean over the seeds. One with a NaN run is never the best.
+
+        Args:
+          metric: A column of `table`.
+          higher_is_better: Not needed for a name that ends in `accuracy`, `loss` or `error`.
+        """
+        rows, is_gain = self.table, direction(metric, higher_is_better)
+        if metric not in rows[0]:
+            raise KeyError(f"The table has no `{metric}`. It has: {', '.join(rows[0])}.")
+        if is_gain is None:
+            raise ValueError(f"Say which way `{metric}` is better, with `higher_is_better`.")
+        by_point: dict[Any, list[float]] = {}
+        for run, row in zip(self, rows, strict=True):
+            by_point.setdefault(tuple(run.settings.items()), []).append(row[metric])
+        means = {
+            point: statistics.fmean(values)
+            for point, values in by_point.items()
+            if not any(map(math.isnan, values))
+        }
+        if not means:
+            raise ValueError(f"Every setting has a run whose `{metric}` is NaN.")
+        return dict((max if is_gain else min)(means, key=means.__getitem__))
+
+    def to_dataframe(self) -> Any:
+        """`table` as a pandas DataFrame."""
+        return require("pandas", "plot").DataFrame(self.table)
+
+    def _cells(self) -> list[list[str]]:
+        rows = self.table
+        return [list(rows[0]), *([_text(*item) for item in row.items()] for row in rows)]
+
+    def _statement(self) -> list[str]:
+        """Each line of the runs' privacy statements, once. The guarantees come first."""
+        statements = [(run.privacy or "").splitlines() for run in self]
+        by_position = itertools.chain(*itertools.zip_longest(*statements))
+        return list(filter(None, dict.fromkeys(by_position)))
+
+    def __repr__(self) -> str:
+        return "\n".join([aligned(self._cells()), *self._statement()])
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: list[str]) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        head, *body = self._cells()
+        rows = "".join(row("td", cells) for cells in body)
+        table = f"<table><thead>{row('th', head)}</thead><tbody>{rows}</tbody></table>"
+        return table + "".join(f"<p>{html.escape(line)}</p>" for line in self._statement())
+
+
+@user_frames
 def sweep(
     make_process: Build | LearningProcess,
     train: FederatedDataset,
@@ -42,12 +135,14 @@ def sweep(
     seeds: Iterable[int] = (0,),
     sampling: Sampling = "uniform",
     client_dropout: float = 0.0,
-    eval_data: FederatedDataset | None = None,
+    eval_data: EvalData | None = None,
     eval_every: int | None = None,
     delta: float | None = None,
     runs_at_once: int | None = None,
     executor: fc.Executor | None = None,
     progress: bool = True,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
 ) -> Sweep:
     """Runs each combination of numeric settings with each seed, and compiles only once.
 
@@ -63,67 +158,154 @@ def sweep(
       delta: Puts `epsilon` in each history. It holds for that run alone, and not for the sweep.
       runs_at_once: How many runs of one seed are `vmap`ped together; 1 runs them one after
         another. By default, as many as is faster for the model's size.
+      checkpoint_dir: A folder with a subfolder of checkpoints for each seed and batch of runs. The
+        same call goes on from there, also with more rounds or seeds. Any other is refused.
     """
     check_instance("train", train, FederatedDataset)
-    rounds = check_integer("rounds", rounds, 1)
-    points, seeds = points_of(settings), seeds_of(seeds)
-    samplers = [Sampler(train, clients_per_round, sampling, seed, client_dropout) for seed in seeds]
-    samplers[0].check_rounds(rounds)
-    if eval_every is not None and eval_data is None:
-        raise ValueError("`eval_every` needs `eval_data`.")
-    every = rounds if eval_every is None else check_integer("eval_every", eval_every, 1)
+    if not isinstance(seeds, Iterable):
+        raise TypeError(f"`seeds` must be a list, such as range(3), but got {seeds!r}.")
+    rounds, points, seeds = (
+        check_integer("rounds", rounds, 1),
+        _points_of(settings),
+        seeds_of(seeds),
+    )
+    source_for = functools.partial(
+        CohortSource, train, clients_per_round, sampling, dropout=client_dropout
+    )
+    first_source, evaluated = source_for(seeds[0]), by_name(eval_data)
+    first_source.check_rounds(rounds)
+    eval_every = check_interval("eval_every", eval_every, "eval_data", eval_data)
+    saves = check_interval("checkpoint_every", checkpoint_every, "checkpoint_dir", checkpoint_dir)
+    folder = None if checkpoint_dir is None else check_folder("checkpoint_dir", checkpoint_dir)
     if isinstance(executor, fc.EagerExecutor):
         raise TypeError("A sweep is compiled. To debug a run eagerly, use `simulate`.")
     build = _builder(make_process, points[0], train.num_clients)
     processes = [_checked(build, point) for point in points]
-    ledgers = []
-    for process in processes:
-        aggregator = process._parts.aggregator
-        warn_of_other_divisors(aggregator, samplers[0])
-        if delta is not None:
-            ledgers.append(Ledger(aggregator, samplers[0], rounds, delta, None, None))
-    if eval_data is not None:  # Data that does not suit the model fails now, and not at the end.
-        check_eval_data(train, eval_data)
-        evaluator(processes[0].model, eval_data, None, 0)
-
-    def is_evaluated(number: int) -> bool:
-        return eval_data is not None and is_due_or_last(number, every, rounds)
 
     runs: dict[tuple[int, int], SweepRun] = {}
     with executor or contextlib.nullcontext(), contextlib.ExitStack() as stack:
-        cohort, state = samplers[0].cohort(1), jax.eval_shape(processes[0].initialize)
-        if ledgers:
-            check_only_aggregator_learns(processes[0]._parts, state, cohort)
-        weights = processes[0].get_model_weights(state).trainable
-        if runs_at_once is None:
-            runs_at_once = default_width(weights, state, cohort.capacity)
-        batches = -(-len(points) // check_integer("runs_at_once", runs_at_once, 1))
-        pieces = None if eval_data is None else Pieces(eval_data, None)
-        program = Program(build, points, -(-len(points) // batches), cohort, pieces, weights)
+        check_training_data(processes[0], train)
+        tests = {name: x for name, x in evaluated.items() if isinstance(x, FederatedDataset)}
+        for name, test in tests.items():  # Data that does not suit the model fails before any run.
+            check_eval_data(train, test, processes[0].model, argument_name(name))
+            evaluator(processes[0].model, test, None, 0)
+        trackers = [_tracker(process, first_source, rounds, delta) for process in processes]
+        batched = _batched_round(build, points, processes[0], first_source, runs_at_once)
+        evaluators = {name: batched.evaluator(x) for name, x in evaluated.items()}
         total = len(points) * len(seeds) * rounds
         bar = stack.enter_context(progress_bar(total=total, disable=not progress))
-        for sampler in samplers:
-            for start in range(0, len(points), program.width):
-                batch = points[start : start + program.width]
-                results = _run_batch(program, batch, sampler, rounds, is_evaluated, bar.update)
-                for i, (state, records) in enumerate(results, start):
-                    runs[i, sampler.seed] = SweepRun(
-                        state,
-                        *_accounted(records, ledgers[i] if ledgers else None, every),
-                        settings=dict(points[i]),
-                        seed=sampler.seed,
-                    )
+        for seed, start in itertools.product(seeds, range(0, len(points), batched.width)):
+            members = range(len(points))[start : start + batched.width]
+            source, done = source_for(seed) if runs else first_source, bar.n
+            source._needs_distinct_clients = delta is not None
+            batch = _Batch(batched, [(points[i], processes[i]) for i in members], seed, tests)
+            plan = Plan(batch, source, rounds, batch.initialize(), batch.initialize)
+            plan.checkpoint_dir = folder and folder / f"seed-{seed}-from-{start}"
+            plan.checkpoint_every, plan.on_records = saves, functools.partial(batch.count, bar)
+            if evaluators:
+                plan.evaluation = Evaluation(batch.bound(evaluators), eval_every, batch, source)
+            for i, run in zip(members, batch.split(drive(plan)), strict=True):
+                runs[i, seed] = _accounted(run, trackers[i], eval_every or rounds)
+            bar.update(done + len(members) * rounds - bar.n)  # These rounds were in a checkpoint.
     result = Sweep(runs[i, seed] for i in range(len(points)) for seed in seeds)
-    if failed := sum(
-        bool(row["rejected_clients"] or row["skipped_rounds"]) for row in result.table
-    ):
-        warnings.warn(
-            f"{failed} of {len(result)} runs rejected updates that held NaN or Inf, or skipped "
-            "rounds. See `rejected_clients` and `skipped_rounds` in the table.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    _warn_of_failures(result)
     return result
+
+
+class _Batch:
+    """The runs of one seed that are `vmap`ped together, as one process for the driver.
+
+    Attributes:
+      settings: What a resume compares after an upgrade: each run's own process.
+      identity_settings: What every resume compares.
+    """
+
+    def __init__(
+        self,
+        batched: BatchedRound,
+        members: list[tuple[Point, LearningProcess]],
+        seed: int,
+        tests: dict[str, FederatedDataset],
+    ) -> None:
+        self._batched, self._points, self._seed = batched, [x for x, _ in members], seed
+        self._values = batched.values(self._points)
+        self.settings = {f"run {i}": process for i, (_, process) in enumerate(members)}
+        self._tests = tests
+
+    @property
+    def identity_settings(self) -> dict[str, Any]:
+        tests = {argument_name(name): describe_data(x) for name, x in self._tests.items()}
+        return {"settings": self._points, "runs_at_once": self._batched.width, **tests}
+
+    def initialize(self) -> Any:
+        return self._batched.initialize(self._values, np.uint32(self._seed))
+
+    def next(self, state: Any, cohort: fc.ClientValues) -> Any:
+        return self._batched.step(self._values, state, cohort)
+
+    def bound(self, evaluators: dict[str, Callable[..., Any]]) -> EvalData:
+        """The evaluators as functions of this batch's state."""
+        given = self._values, np.uint32(self._seed), len(self._points)
+        functions = {name: functools.partial(x, *given) for name, x in evaluators.items()}
+        return functions.get("", functions)
+
+    def count(self, bar: Any, records: list[Any]) -> None:
+        bar.update(len(self._points) * len(records))
+
+    def split(self, run: Run) -> Iterable[SweepRun]:
+        states = self._batched.states_of(run.state, len(self._points))
+        for i, (state, point) in enumerate(zip(states, self._points, strict=True)):
+            history = History([metrics_of_run(record, i) for record in run.history])
+            yield SweepRun(
+                state, history, cohorts=run.cohorts, settings=dict(point), seed=self._seed
+            )
+
+
+def _batched_round(
+    build: Build,
+    points: list[Point],
+    first: LearningProcess,
+    source: CohortSource,
+    runs_at_once: int | None,
+) -> BatchedRound:
+    """Its batches are as even as they can be, since a short one costs as much as a full one."""
+    cohort, state = source.first_cohort(), jax.eval_shape(first.initialize)
+    weights = first.get_model_weights(state).trainable
+    if runs_at_once is None:
+        runs_at_once = default_width(weights, state, cohort.capacity)
+    batches = -(-len(points) // check_integer("runs_at_once", runs_at_once, 1))
+    return BatchedRound(build, points, -(-len(points) // batches), cohort, weights)
+
+
+def _tracker(
+    process: LearningProcess, source: CohortSource, rounds: int, delta: float | None
+) -> EpsilonTracker | None:
+    if delta is None and not process.aggregator.is_private:
+        return None  # Reading the round's graph would cost a trace for each combination.
+    state = jax.eval_shape(process.initialize)
+    warn_of_other_divisors(process, state, source)
+    return None if delta is None else EpsilonTracker(process, state, source, rounds, delta)
+
+
+def _accounted(run: SweepRun, tracker: EpsilonTracker | None, exact_every: int) -> SweepRun:
+    if tracker is None:
+        return run
+    history = History([x | tracker.spent(x["round"], exact_every) for x in run.history])
+    return dataclasses.replace(run, history=history, privacy=f"{tracker.statement()}\n{EACH_ALONE}")
+
+
+def _warn_of_failures(runs: Sweep) -> None:
+    failed = sum(
+        bool(row["rejected_clients"] or row["skipped_rounds"] or divergence(run.history))
+        for run, row in zip(runs, runs.table, strict=True)
+    )
+    if failed:
+        warnings.warn(
+            f"{failed} of {len(runs)} runs diverged, rejected updates that held NaN or Inf, or "
+            "skipped rounds. See the losses, `rejected_clients` and `skipped_rounds` in the table.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def _builder(make_process: Any, point: Point, population: int) -> Build:
@@ -149,36 +331,64 @@ def _checked(build: Build, point: Point) -> LearningProcess:
         raise
 
 
-def _run_batch(
-    program: Program,
-    points: Sequence[Point],
-    sampler: Sampler,
-    rounds: int,
-    is_evaluated: Callable[[int], bool],
-    count_rounds: Callable[[int], Any],
-) -> Iterator[tuple[Any, list[Record]]]:
-    """Each point's last state and its records."""
-    values, seed = program.values(points), np.uint32(sampler.seed)
-    state = program.initialize(values, seed)
-    records: list[list[Record]] = [[] for _ in points]
-    pending: collections.deque[Any] = collections.deque()
-    for number in range(1, rounds + 1):
-        state, metrics = program.step(values, state, sampler.cohort(number))
-        if is_evaluated(number):
-            metrics["eval"] = program.evaluate(values, state, seed)
-        pending.append(metrics)
-        while len(pending) > (_ROUNDS_IN_FLIGHT if number < rounds else 0):
-            measured = program.metrics_of(pending.popleft(), len(points))
-            for own, metrics in zip(records, measured, strict=True):
-                own.append({"round": len(own) + 1, **to_host(metrics)})
-            count_rounds(len(points))
-    return zip(program.states_of(state, len(points)), records, strict=True)
+def _points_of(settings: Settings | None) -> list[Point]:
+    """Each combination of the settings, as Python numbers."""
+    if settings is None:
+        return [{}]
+    if isinstance(settings, Mapping):
+        axes = (_listed(f"settings[{name!r}]", values) for name, values in settings.items())
+        settings = [dict(zip(settings, row, strict=True)) for row in itertools.product(*axes)]
+    rows = _listed("settings", settings)
+    if not all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
+        raise TypeError(
+            "`settings` must be a dict of lists, or a list of dicts with the same names, "
+            f"but got {settings!r}."
+        )
+    if "seed" in rows[0]:
+        raise ValueError("`seed` is not a setting. Pass `seeds=`.")
+    points = [{name: _number(name, row[name]) for name in rows[0]} for row in rows]
+    for values, count in Counter(tuple(point.items()) for point in points).items():
+        if count > 1:
+            raise ValueError(
+                f"`settings` has {dict(values)} twice, which would count one run as two."
+            )
+    return points
 
 
-def _accounted(
-    records: list[Record], ledger: Ledger | None, every: int
-) -> tuple[History, str | None]:
-    if ledger is None:
-        return History(records), None
-    spent = (record | ledger.spent(record["round"], every) for record in records)
-    return History(spent), f"{ledger.statement()}\n{ALONE}"
+def _listed(name: str, values: Any) -> list[Any]:
+    is_one = not isinstance(values, Iterable) or isinstance(values, str)
+    items = [values] if is_one or getattr(values, "ndim", 1) == 0 else list(values)
+    if not items:
+        raise ValueError(f"`{name}` is empty, so there is nothing to run.")
+    return items
+
+
+def _number(name: str, value: Any) -> float:
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise TypeError(
+            f"A sweep varies numbers, but the setting `{name}` is {value!r}. For anything else, "
+            "call `sweep` once for each choice."
+        )
+    if math.isnan(value):
+        raise ValueError(f"The setting `{name}` is NaN.")
+    return np.asarray(value).item()
+
+
+def _outcome(run: Run) -> dict[str, Any]:
+    counts = ("/num_examples", "/num_batches", "/rejected_clients")
+    shown = {
+        path: value
+        for path, value in flatten(run.history[-1])
+        if path.split("/")[0] in ("train", "eval", "epsilon") and not path.endswith(counts)
+    }
+    trained = [record["train"] for record in run.history if isinstance(record["train"], dict)]
+    return shown | {
+        "rejected_clients": sum(metrics.get("rejected_clients", 0) for metrics in trained),
+        "skipped_rounds": sum(record["skipped"] for record in run.history),
+    }
+
+
+def _text(name: str, value: Any) -> str:
+    if name == "epsilon":
+        return round_up(value)
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

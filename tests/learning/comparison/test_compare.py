@@ -1,10 +1,12 @@
 import csv
 import dataclasses
 import functools
+import json
 import math
 import pathlib
 import shutil
 import statistics
+import sys
 from xml.etree import ElementTree
 
 import jax
@@ -12,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import released_runs
 
 import fedjax_core as fc
 from fedjax_core import aggregators, learning
@@ -61,12 +64,13 @@ def grid(folder):
     return compare({"mine": scaled(broken), "mean": "mean"}, out=folder)
 
 
+class Stop(BaseException):
+    pass
+
+
 @pytest.fixture
 def is_reused(grid, folder, monkeypatch):
     """Whether a grid of one run finds it saved. If not, the run is stopped before it compiles."""
-
-    class Stop(BaseException):
-        pass
 
     def stop(*arguments):
         raise Stop
@@ -79,7 +83,7 @@ def is_reused(grid, folder, monkeypatch):
         assert result.settings["reused_runs"] == 1, result
         return True
 
-    monkeypatch.setattr("fedjax_core.learning._studies._training.Training.run", stop)
+    monkeypatch.setattr("fedjax_core.learning._studies._compare._TrainingRuns._train", stop)
     return is_reused
 
 
@@ -165,6 +169,8 @@ def test_a_run_is_reused_only_for_the_same_question(is_reused):
         {"seeds": [2]},
         {"rounds": 5},
         {"sampling": "poisson"},
+        {"sampling": lambda number, generator: list("abcd")},
+        {"eval_data": {"renamed": TEST}, "model": MODEL.with_metrics(top=lambda p, b: p[:, 0])},
         {"train": TRAIN.map(other_labels)},
         {"eval_data": TEST.map(other_labels)},
         {"model": dataclasses.replace(MODEL, init=lambda key: jnp.eye(3))},
@@ -201,6 +207,128 @@ def test_epsilon_is_for_the_sampling_that_ran_and_only_where_it_holds():
     assert grid["private", "sign_flip"]["epsilon"] == fixed.epsilon(4, 1e-5)
     assert fixed.epsilon(4, 1e-5) > poisson.epsilon(4, 1e-5)
     assert grid["private", "ipm(1)"]["epsilon"] is None
+    process = ALGORITHM(MODEL, aggregator=private)
+    alone = learning.simulate(process, TRAIN, delta=1e-5, executor=ONE_DEVICE, **SHARED)
+    for line in alone.privacy.splitlines():
+        assert line in " ".join(str(grid).split())
+
+
+def test_the_releases_runs_stand_where_they_are_repeated_and_nowhere_else(tmp_path):
+    stored = pathlib.Path(released_runs.__file__).parent / "released/33efbc1/comparison"
+    folder = shutil.copytree(stored, tmp_path / "comparison")
+    files = [json.loads(path.read_text()) for path in (folder / "runs").iterdir()]
+    (old,) = (x for x in files if (x["aggregator"], x["attack"]) == ("mean", "none"))
+
+    def again(rate):
+        return learning.compare(
+            "mean",
+            "none",
+            model=learning.models.mlp(3, 2, hidden=(4,)),
+            algorithm=functools.partial(learning.fed_avg, client_optimizer=optax.sgd(rate)),
+            train=released_runs.TRAIN,
+            eval_data=released_runs.TEST,
+            seeds=1,
+            rounds=3,
+            out=folder,
+            progress=False,
+        )
+
+    same, changed = again(0.2), again(0.21)
+    assert (same.settings["reused_runs"], changed.settings["reused_runs"]) == (1, 0)
+    assert same.runs[0]["seconds_per_round"] == old["seconds_per_round"]
+    assert changed.runs[0]["loss"] != old["loss"]
+
+
+def test_after_an_upgrade_a_run_is_reused_only_if_its_first_round_repeats(
+    grid, folder, tmp_path, is_reused
+):
+    def upgraded(name, change):
+        runs = tmp_path / name / "runs"
+        runs.mkdir(parents=True)
+        for path in (folder / "runs").iterdir():
+            identity = (content := json.loads(path.read_text()))["identity"]
+            identity["versions"]["fedjax-core"] = "0.0.1"
+            change(identity)
+            (runs / f"0{path.name}").write_text(json.dumps(content))
+        return runs.parent
+
+    def other_loss(identity):
+        identity["evaluations"]["/"]["first_values"]["loss"][0] *= 1.01
+
+    retraced = upgraded("retraced", lambda identity: identity["round"].update(digest="another"))
+    slower = functools.partial(ALGORITHM, client_optimizer=optax.sgd(0.4999))
+    assert not is_reused(out=retraced, algorithm=slower) and not is_reused("mean", "ipm(3.0001)")
+    assert is_reused(out=retraced)
+    assert not is_reused(out=upgraded("evaluation", other_loss))
+
+
+class Constant(attacks.Attack):
+    def __init__(self, value):
+        self.value = value
+
+    def forge(self, own):
+        return jnp.full_like(own, self.value)
+
+
+class Broken(attacks.Attack):
+    def forge(self, own):
+        raise RuntimeError("no")
+
+
+class FirstTwo(learning.Sampler):
+    def sample(self, context):
+        return context.data.client_ids[:2]
+
+
+def test_a_model_without_accuracy_is_ranked_by_its_loss_with_every_metric(tmp_path):
+    def loss(w, batch, mask, key):
+        return learning.ModelOutput((w - batch["y"]) ** 2 / 2, {"error": abs(w - batch["y"])})
+
+    def run(value=8, scale=1):
+        def weight(state):
+            return {"w": scale * float(state["model_weights"].trainable)}
+
+        clients = {name: {"y": [y]} for name, y in zip("abc", [2.0, 4.0, 9.0], strict=True)}
+        data = learning.data.FederatedDataset.from_clients(clients)
+        return compare(
+            "mean",
+            {"none": None, "broken": Broken(), "mine": Constant(value)},
+            model=learning.Model(lambda key: jnp.float32(0), loss),
+            algorithm=functools.partial(learning.fed_avg, client_optimizer=optax.sgd(1.0)),
+            train=data,
+            eval_data={"test": data, "own": weight},
+            **{"attackers": [0], "seeds": 1, "rounds": 1, "clients_per_round": 2},
+            sampling=FirstTwo(),
+            out=tmp_path,
+        )
+
+    grid = run()
+
+    # The model moves to the mean of 2 and 4, or of -8 and 4.
+    clean, attacked = grid["mean", "none"], grid["mean", "mine"]
+    assert (clean["own/w"], attacked["own/w"], clean["accuracy"]) == (3, -2, None)
+    assert clean["loss"] == pytest.approx((1 + 1 + 36) / 6)
+    assert clean["test/error"] == pytest.approx((1 + 1 + 6) / 3) and clean["error"] == 0
+    assert grid.runs[0]["curve"][0] == (0, pytest.approx((4 + 16 + 81) / 6))
+    assert grid["mean", "broken"]["status"] == "failed"
+    assert all(x in str(grid) for x in ("Final test loss", "Final test/error", "FirstTwo()"))
+    assert "Final own/w" in (tmp_path / "report.html").read_text()
+    again = run(value=9)
+    assert again.settings["reused_runs"] == 1 and again["mean", "none"] == clean
+    assert run(scale=2).settings["reused_runs"] == 0
+
+
+def test_without_matplotlib_the_results_are_saved_with_tables_alone(grid, tmp_path, monkeypatch):
+    grid.save(tmp_path)
+    for name in [name for name in sys.modules if name.startswith("matplotlib")]:
+        monkeypatch.setitem(sys.modules, name, None)
+
+    with pytest.warns(RuntimeWarning, match=r"saved, but .*fedjax-core\[plot\]"):
+        grid.save(tmp_path)
+
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "results.csv"]
+    for page in (grid._repr_html_(), (tmp_path / "report.html").read_text()):
+        assert "<svg" not in page and f"{100 * grid['mean', 'none']['accuracy']:.1f}" in page
 
 
 def test_labels_flip_for_the_attackers_alone():
@@ -232,7 +360,9 @@ def test_labels_flip_for_the_attackers_alone():
         ({"clients_per_round": 6}, "at most 5"),
         ({"delta": 0}, "delta"),
         ({"eval_data": None}, "Give both"),
-        ({"sampling": "size_weighted"}, "sampling"),
+        ({"sampling": "by_size"}, "sampling"),
+        ({"sampling": [["a"]]}, "lists 1 cohorts"),
+        ({"eval_data": lambda state: {}}, "ranks the aggregators on a data set"),
         ({"algorithm": lambda model, aggregator: None}, "LearningProcess"),
     ],
 )

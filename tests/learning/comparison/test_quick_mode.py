@@ -5,11 +5,12 @@ import math
 import sys
 from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 
 import fedjax_core as fc
-from fedjax_core import learning
+from fedjax_core import aggregators, learning
 from fedjax_core.learning.__main__ import main
 from support import Compilations
 
@@ -25,6 +26,11 @@ class Zero(attacks.Attack):
     def forge(self, own):
         return 0 * own
 """
+
+
+class Halved(aggregators.attacks.Attack):
+    def forge(self, own):
+        return own / 2
 
 
 def quick(rules, attacks, **changes):
@@ -63,7 +69,8 @@ def test_seeds_and_fixed_attacks_share_one_program():
         return counted.count
 
     compilations("none", 1)
-    assert compilations(["none", "sign_flip", "ipm", "alie", "mimic"], 3) == 2  # One is timed.
+    chosen = ["none", "sign_flip", "ipm", "alie", "mimic", Halved()]
+    assert compilations(chosen, 3) == 2  # One is timed.
 
 
 def test_labels_stay_text(tmp_path):
@@ -81,12 +88,24 @@ def test_labels_stay_text(tmp_path):
     assert "\x1b" not in str(grid)
 
 
+def test_labels_in_charts_are_neither_formulas_nor_hidden():
+    labels = ["$a_b$", r"$\nonsense{$", "_private"]
+    grid = quick(dict.fromkeys(labels, "mean"), "sign_flip")
+
+    with matplotlib.rc_context({"text.usetex": True}):
+        page = grid._repr_html_()
+
+    # Each is in the heat map and in the legend.
+    assert [page.count(f">{label}</text>") for label in labels] == [2, 2, 2]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"updates": [[1.0], [math.nan]]}, "no honest mean"),
         ({"updates": []}, "at least one client"),
         ({"size": 3}, "drawn updates"),
+        ({"updates": None, "size": 2 * 10**9, "clients": 10**6}, "`size` 2,000,000,000 take"),
         ({"weights": [1, 1, -1, 1]}, "negative"),
         ({"attacks": "label_flip"}, "acts on the data"),
     ],
@@ -132,7 +151,7 @@ def test_the_command_trains_on_the_digits(tmp_path, capsys):
     ("flags", "message"),
     [
         ("--aggregators no_such_module:rule", "No module named"),
-        ("--aggregators rules.py:rule", "write rules:rule"),
+        ("--aggregators rules.py:rule", "Cannot load `rules.py:rule`"),
         ("--aggregators math:pi", "gives a float"),
         ("--aggregators math:sqrt", "with no arguments"),
         ("--aggregators mean mean", "LABEL=SPEC"),

@@ -1,10 +1,15 @@
 import math
+import os
+import subprocess
+import sys
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from run_support import assert_same_run, contents
 
 import fedjax_core as fc
 from fedjax_core import aggregators, learning
@@ -68,6 +73,9 @@ def test_each_run_equals_its_own_simulation():
             assert_matches(dict(sorted(ours.items())), plain(dict(sorted(theirs.items()))))
         assert weights([run]) == pytest.approx(weights([alone]), rel=1e-5)
         assert fc.type_of(run.state) == fc.type_of(alone.state)
+        assert run.cohorts == alone.cohorts and all(
+            x in repr(runs) for x in run.privacy.split("\n")
+        )
         assert run.privacy.startswith(alone.privacy) and "its run alone" in run.privacy
     assert runs.table[0]["epsilon"] > runs.table[2]["epsilon"] and "its run alone" in repr(runs)
 
@@ -137,6 +145,102 @@ def test_a_process_alone_is_swept_over_seeds():
     assert weights(runs) == pytest.approx([(start + 4) / 2 for start in starts])
 
 
+class RoundRobin(learning.Sampler):
+    def sample(self, context):
+        return context.data.client_ids[[context.round % context.data.num_clients]]
+
+
+@pytest.mark.parametrize("runs_at_once", [1, 2])
+def test_every_metric_is_reported_under_a_users_sampler(runs_at_once):
+    def loss(w, batch, mask, key):
+        return learning.ModelOutput((w - batch["y"]) ** 2 / 2, {"above": w > batch["y"]})
+
+    def process(rate):
+        return learning.fed_avg(learning.Model(lambda key: jnp.float32(0), loss), optax.sgd(rate))
+
+    def doubled(state):
+        return {"weight": 2 * float(state["model_weights"].trainable)}
+
+    runs = learning.sweep(
+        process,
+        DATA,
+        settings={"rate": [1, 0.5, 2]},
+        rounds=1,
+        sampling=RoundRobin(),
+        eval_data={"all": DATA, "fours": FOURS, "twice": doubled},
+        runs_at_once=runs_at_once,
+        executor=ONE_DEVICE,
+        progress=False,
+    )
+
+    # Client 1 holds 3 and 4, so one step from 0 ends at 3.5 times the rate.
+    assert [row["eval/twice/weight"] for row in runs.table] == [7, 3.5, 14]
+    assert [row["eval/all/above"] for row in runs.table] == pytest.approx([4 / 12, 2 / 12, 7 / 12])
+    assert runs.best("eval/fours/loss") == {"rate": 1} and runs[2].cohorts == [[1]]
+
+
+def test_a_loss_that_explodes_and_stays_finite_is_warned_of():
+    with pytest.warns(RuntimeWarning, match="1 of 2 runs diverged"):
+        on_fours(settings={"rate": [0.5, 4]}, rounds=4)
+
+
+def noisy(rate, momentum=0.5):
+    factory = aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.0, 3, 1.0)
+    server = optax.sgd(1.0, momentum)
+    return learning.fed_avg(mean_model(), optax.sgd(rate), server, batch_size=2, aggregator=factory)
+
+
+def resumable(rounds, folder=None, make_process=noisy, **options):
+    defaults = {"settings": {"rate": [0.1, 0.2, 0.3]}, "runs_at_once": 2, "seeds": [0, 1]}
+    defaults |= {"clients_per_round": 3, "eval_data": DATA, "eval_every": 2, "delta": 1e-3}
+    defaults |= {"executor": ONE_DEVICE, "progress": False, "checkpoint_dir": folder}
+    return learning.sweep(make_process, DATA, rounds=rounds, **defaults | options)
+
+
+def test_a_sweep_goes_on_with_more_rounds_and_seeds_and_refuses_any_other_change(tmp_path):
+    resumable(3, tmp_path, seeds=[0])
+    before = contents(first := tmp_path / "seed-0-from-0")
+
+    for changes, message in [
+        ({"settings": {"rate": [0.1, 0.25, 0.3]}}, "`settings` was"),
+        ({"make_process": lambda rate: noisy(rate, 0.75)}, "server_optimizer` has changed"),
+        ({"eval_data": FOURS}, "`eval_data` was '12 examples"),
+    ]:
+        with pytest.raises(ValueError, match=message) as raised:
+            resumable(5, tmp_path, **changes)
+        assert "allow_changes" not in str(raised.value) and contents(first) == before
+    for run, unbroken in zip(resumable(5, tmp_path), resumable(5), strict=True):
+        assert_same_run(run, unbroken)
+
+
+def slowly(state):
+    time.sleep(0.02 * (__name__ == "__main__"))
+    return {"round": state["round"]}
+
+
+KILLED = {"eval_data": {"test": DATA, "slow": slowly}, "delta": None}
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_killed_resumes_to_the_same_bits(tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
+    for batch in ("seed-0-from-2", "seed-1-from-0"):
+        with subprocess.Popen([sys.executable, __file__, tmp_path], env=environment) as child:
+            try:
+                while not list(tmp_path.glob(f"{batch}/checkpoint-0000001?.fc")):
+                    assert child.poll() is None
+                    time.sleep(0.005)
+            finally:
+                child.kill()
+        assert not (tmp_path / batch / "checkpoint-00000060.fc").exists()
+
+    resumed = resumable(60, tmp_path, **KILLED)
+
+    for run, unbroken in zip(resumed, resumable(60, **KILLED), strict=True):
+        assert_same_run(run, unbroken)
+        assert run.cohorts == unbroken.cohorts
+
+
 def clipped(clip):
     factory = aggregators.clipping_factory(clip, aggregators.MeanFactory())
     return learning.fed_avg(mean_model(), optax.sgd(0.1), aggregator=factory)
@@ -164,9 +268,15 @@ def batched(size):
         (descent, {"settings": [{"rate": 1}, {"scale": 1}]}, "same names"),
         (descent, {"settings": {"rate": 1}, "seeds": [1, 1]}, "twice"),
         (descent, {"settings": {"rate": 1}, "seeds": 3}, "range"),
+        (descent, {"settings": {"rate": [1, 1.0]}}, "twice"),
+        (descent, {"settings": {"rate": 1}, "checkpoint_every": 2}, "needs `checkpoint_dir`"),
         (descent(0.1), {"settings": {"rate": [1, 2]}}, r"function of \(rate\)"),
     ],
 )
 def test_bad_settings_fail_before_any_run(make_process, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         on_fours(make_process, **options)
+
+
+if __name__ == "__main__":
+    resumable(60, sys.argv[1], checkpoint_every=3, **KILLED)

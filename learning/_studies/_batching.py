@@ -1,5 +1,6 @@
 """The programs that all of a sweep's runs share, with the settings as arguments."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,11 +12,12 @@ from jax import Array
 import fedjax_core as fc
 from fedjax_core._xla._thin_matrices import with_thin_matrices_transposed
 
-from .._evaluation._pieces import Pieces
-from .._evaluation._pooled import pool, pooled_evaluation
-from .._round._compose import LearningProcess
-from ._sweep_grid import Point
+from .._evaluation import Pieces, pool, pooled_evaluation
+from .._round import LearningProcess
+from .._runs._watching import Evaluated
+from ..data import FederatedDataset
 
+Point = dict[str, float]
 Build = Callable[..., LearningProcess]
 
 # On a CPU, runs in a batch share their reads of the data and the loop's overhead. That pays while
@@ -24,6 +26,8 @@ _CPU_WEIGHT_BYTES = 1 << 19
 # On an accelerator every client of a chunk has weights of its own.
 _ACCELERATOR_WEIGHT_BYTES = 1 << 28
 _STATE_BYTES = 1 << 30
+# In a batch's metrics, a dict with this key holds one value for each run.
+_BY_RUN = "<by run>"
 
 
 def default_width(weights: Any, state: Any, cohort_size: int) -> int:
@@ -41,7 +45,7 @@ def default_width(weights: Any, state: Any, cohort_size: int) -> int:
     return max(min(width, _STATE_BYTES // size(state)), 1)
 
 
-class Program:
+class BatchedRound:
     """Runs `width` points at once, on one seed's cohorts.
 
     The metrics of a batch have a leading axis over its points, and so has each leaf of its state
@@ -54,10 +58,9 @@ class Program:
         points: Sequence[Point],
         width: int,
         cohort: fc.ClientValues,
-        pieces: Pieces | None,
         weights: Any,
     ) -> None:
-        self.width, self._pieces = width, pieces
+        self.width = width
         self._varied = [name for name in points[0] if len({point[name] for point in points}) > 1]
 
         def traced(values: dict[str, Array]) -> LearningProcess:
@@ -80,29 +83,24 @@ class Program:
         def step(values: Any, state: Any, cohort: fc.ClientValues) -> Any:
             return traced(values).next(state, cohort)
 
-        def evaluate(values: Any, state: Any, cohort: fc.ClientValues, seed: Array) -> Any:
-            assert pieces is not None
-            process = traced(values)
-            computation = pooled_evaluation(process.model, pieces.batch_size)
-            return computation(process.get_model_weights(state), cohort, seed)
-
         def pick(state: Any, i: Array) -> Any:
-            return jax.tree.map(lambda x, axis: x if axis is None else x[i], state, axes)
+            return jax.tree.map(lambda x, axis: x if axis is None else x[i], state, self._axes)
 
-        functions: list[Any] = [initialize, step, evaluate]
-        if width > 1:
-            if jax.default_backend() == "cpu":
-                functions[1] = with_thin_matrices_transposed(step, weights)
-            # Jitted so that each is traced once, however often it is batched.
-            first, later = map(jax.jit, functions[:2])
-            axes = _state_axes(first, later, self.values(points[:width]), cohort)
-            functions = [
-                jax.vmap(first, (0, None), axes),
-                jax.vmap(later, (0, axes, None), (axes, 0)),
-                jax.vmap(evaluate, (0, axes, None, None)),
-            ]
-        self.initialize, self.step, self._evaluate = map(fc.jit, functions)
-        self._pick = jax.jit(pick)
+        self._traced, self._pick = traced, jax.jit(pick)
+        if width == 1:
+            self.initialize, self.step = fc.jit(initialize), fc.jit(step)
+            return
+        is_on_cpu = jax.default_backend() == "cpu"
+        # They are jitted so that each is traced once, however often it is batched.
+        first = jax.jit(initialize)
+        later = jax.jit(with_thin_matrices_transposed(step, weights) if is_on_cpu else step)
+        self._axes = axes = _state_axes(first, later, self.values(points[:width]), cohort)
+
+        def step_all(*arguments: Any) -> Any:
+            state, metrics = jax.vmap(later, (0, axes, None), (axes, 0))(*arguments)
+            return state, _by_run(metrics)
+
+        self.initialize, self.step = fc.jit(jax.vmap(first, (0, None), axes)), fc.jit(step_all)
 
     def values(self, points: Sequence[Point]) -> dict[str, Array]:
         """The argument for these points. A short batch is filled with its last."""
@@ -110,25 +108,52 @@ class Program:
         columns = {name: np.array([p[name] for p in filled], float) for name in self._varied}
         return {name: jnp.asarray(x if self.width > 1 else x[0]) for name, x in columns.items()}
 
-    def evaluate(self, values: Any, state: Any, seed: np.uint32) -> Any:
-        assert self._pieces is not None
-        return pool(self._pieces, lambda cohort: self._evaluate(values, state, cohort, seed))
+    def evaluator(self, evaluated: Evaluated) -> Callable[..., Any]:
+        """A function of the values, the seed, the number of points and the state of a batch."""
+        if not isinstance(evaluated, FederatedDataset):
 
-    def metrics_of(self, metrics: Any, count: int) -> list[Any]:
-        """Each point's metrics, on the host."""
-        metrics = jax.tree.map(np.asarray, metrics)
-        if self.width == 1:
-            return [metrics]
-        leaves, tree = jax.tree.flatten(metrics)
-        # A count over several cohorts of evaluation data is one number for all.
-        return [
-            jax.tree.unflatten(tree, [x[i] if x.ndim else x for x in leaves]) for i in range(count)
-        ]
+            def call_on_each(values: Any, seed: Any, count: int, state: Any) -> Any:
+                return {_BY_RUN: [copy.copy(evaluated(x)) for x in self.states_of(state, count)]}
+
+            return call_on_each
+        pieces = Pieces(evaluated, None)
+
+        def evaluate(values: Any, state: Any, cohort: fc.ClientValues, seed: Array) -> Any:
+            process = self._traced(values)
+            computation = pooled_evaluation(process.model, pieces.batch_size)
+            return computation(process.get_model_weights(state), cohort, seed)
+
+        is_batched = self.width > 1
+        compiled = fc.jit(
+            jax.vmap(evaluate, (0, self._axes, None, None)) if is_batched else evaluate
+        )
+
+        def pooled(values: Any, seed: Any, count: int, state: Any) -> Any:
+            metrics = pool(pieces, lambda cohort: compiled(values, state, cohort, seed))
+            return _by_run(metrics) if is_batched else metrics
+
+        return pooled
 
     def states_of(self, state: Any, count: int) -> list[Any]:
         return (
             [state] if self.width == 1 else [self._pick(state, np.int32(i)) for i in range(count)]
         )
+
+
+def metrics_of_run(metrics: Any, index: int) -> Any:
+    """One run's part of a batch's record in the history."""
+    if isinstance(metrics, dict):
+        if _BY_RUN in metrics:
+            return metrics[_BY_RUN][index]
+        return {name: metrics_of_run(field, index) for name, field in metrics.items()}
+    if isinstance(metrics, list | tuple):
+        return getattr(metrics, "_make", type(metrics))(metrics_of_run(x, index) for x in metrics)
+    return metrics
+
+
+def _by_run(metrics: Any) -> Any:
+    # A count over several cohorts of evaluation data is one number for all.
+    return jax.tree.map(lambda x: {_BY_RUN: x} if x.ndim else x, metrics)
 
 
 def _state_axes(initialize: Any, step: Any, values: Any, cohort: fc.ClientValues) -> Any:
