@@ -101,13 +101,17 @@ class Listing(NamedTuple):
     outputs: tuple[Value, ...]
 
 
-def listing_of(jaxpr: Any, with_rules: bool) -> Listing:
-    """`with_rules` traces and lists the custom derivative rules too."""
+def listing_of(jaxpr: Any, with_rules: bool, rows: Any = None) -> Listing:
+    """Lists a jaxpr, and `with_rules` also traces and lists its custom derivative rules.
+
+    If its batch size is the symbol `rows`, the result is a template.
+    """
     names = map(str, itertools.count())
     steps: dict[Any, Step] = {}
 
     def new(var: Any, source: Any = None) -> Value:
         shape, dtype = getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", None)
+        shape = tuple(_as_count(length, rows) for length in shape)
         return Value(next(names) if source is None else Constant(source, dtype), shape, dtype)
 
     def add(jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
@@ -124,16 +128,34 @@ def listing_of(jaxpr: Any, with_rules: bool) -> Listing:
                 results: Sequence[Value] = add(equation.params["jaxpr"], operands)
             elif name == "select_n" and _is_never_true(operands[0], steps):
                 results = operands[1:2]
+            elif name == "dim_as_value":
+                count = _as_count(equation.params["dim"], rows)
+                results = [new(equation.outvars[0])._replace(source=count)]
+            elif name == "convert_element_type" and _is_integer_count(operands[0]):
+                results = [operands[0]._replace(dtype=equation.params["new_dtype"])]
             else:
                 results = tuple(map(new, equation.outvars))
                 key = results[0].source if results else next(names)
-                steps[key] = _step(equation, operands, results, with_rules)
+                steps[key] = _step(equation, operands, results, with_rules, rows)
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, inner.outvars))
 
     inputs = tuple(map(new, getattr(jaxpr, "jaxpr", jaxpr).invars))
     outputs = tuple(add(jaxpr, inputs))
     return Listing(inputs, _needed(list(steps.values()), outputs), outputs)
+
+
+def _as_count(number: Any, rows: Any) -> Any:
+    if not jax.export.is_symbolic_dim(number):
+        return number
+    slope, offset = divmod(number, rows)
+    if jax.export.is_symbolic_dim(slope) or jax.export.is_symbolic_dim(offset):
+        raise Unmaskable("it computes a size that does not grow evenly with the batch")
+    return Count(int(slope), int(offset))
+
+
+def _is_integer_count(value: Value) -> bool:
+    return isinstance(value.source, Count) and value.dtype in (np.int32, np.int64)
 
 
 def _is_never_true(test: Value, steps: dict[Any, Step]) -> bool:
@@ -157,16 +179,17 @@ def _needed(steps: list[Step], outputs: Iterable[Value]) -> tuple[Step, ...]:
     return tuple(reversed(kept))
 
 
-def _step(equation: JaxprEqn, operands: Any, results: Any, with_rules: bool) -> Step:
+def _step(equation: JaxprEqn, operands: Any, results: Any, with_rules: bool, rows: Any) -> Step:
     name, params, bodies = equation.primitive.name, equation.params, []
 
     def plain(value: Any) -> Any:
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            bodies.append(listing_of(value, with_rules))
+            bodies.append(listing_of(value, with_rules, rows))
             return None
         if isinstance(value, tuple):
             return _rebuilt(value, map(plain, value))
-        return repr(value) if isinstance(value, float | np.floating) else value  # NaN != NaN.
+        # A float may be NaN, which does not equal itself.
+        return repr(value) if isinstance(value, float | np.floating) else _as_count(value, rows)
 
     # The parameters that are left out hold Python functions, which are new in every trace.
     if name in _RULES:
@@ -176,7 +199,7 @@ def _step(equation: JaxprEqn, operands: Any, results: Any, with_rules: bool) -> 
     settings = tuple((key, plain(value)) for key, value in params.items())
     if name in _RULES and with_rules and differentiable(equation):
         try:
-            bodies.append(listing_of(_RULES[name](equation), with_rules=False))
+            bodies.append(listing_of(_RULES[name](equation), with_rules=False, rows=rows))
         except Exception as error:
             name = f"{name}, whose rule raises {type(error).__name__},"
     return Step(name, settings, operands, results, tuple(bodies), Origin(equation))
@@ -242,9 +265,10 @@ def template_of(first: Any, second: Any, sizes: tuple[int, int]) -> Any:
     if not isinstance(first, Constant) or not isinstance(second, Constant):
         raise Unmaskable("its steps depend on the batch size")
     if first.is_known and second.is_known:
-        if first.array.shape != second.array.shape:
-            return first  # Such as `np.arange(n)`. A short batch should have its first entries.
-        if first.array.ndim == 0 and first.array.dtype.kind in "iuf":
+        common = tuple(map(slice, map(min, first.array.shape, second.array.shape)))
+        if common and first.array[common].tobytes() == second.array[common].tobytes():
+            return first  # As for `np.arange(n)`, a short batch has the first entries.
+        if not common and first.array.dtype.kind in "iuf":
             return _count(first.array.item(), second.array.item(), sizes)
     raise Unmaskable("it computes a constant from the batch size")
 

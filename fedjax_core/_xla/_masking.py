@@ -26,10 +26,14 @@ from ._listings import (
     template_of,
 )
 from ._rows import REDUCTIONS, Edit, Edits, RowAnalysis, row_axis
+from ._symbols import Symbols, refusing_open_questions
 
 # `with short_batches(counts):` promises that a short batch has one of these numbers of real rows.
 # It is a JAX context, because it has to be a part of jit's cache key.
 short_batches = jax.make_user_context(None)
+
+# Beyond so many sizes, one trace with a symbolic size is tried in place of a trace for each.
+_FEW_SIZES = 8
 
 
 class _Plan(NamedTuple):
@@ -46,43 +50,31 @@ def without_padding(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any, 
     is that of `function` on the real rows alone, with any values in the padding's places.
 
     A function that treats each row alone is called as it is. Sums and means across the batch, of
-    which BatchNorm is made, are masked. Python can do anything with a batch's size, so the
-    function is traced at every size, and compiled apart for those at which it does something else.
+    which BatchNorm is made, are masked. Python can do anything with a batch's size, so this
+    is proved for every size, and the function is compiled apart for those at which it fails.
     """
     plans: dict[Hashable, _Plan] = {}
 
     def unpadded(shared: Any, rows: Any, mask: Array) -> Any:
         size, promised = len(mask), short_batches.value
         counts = tuple(n for n in range(1, size) if promised is None or n in promised)
-        if not counts:
+        if not counts or (not isinstance(mask, jax.core.Tracer) and mask.all()):
             return function(shared, rows)
-        full = trace(function, shared, rows)
-
-        @functools.cache
-        def listed(count: int) -> Listing | Exception:
-            try:
-                traced = full if count == size else _trace_at(function, shared, rows, count)
-            except Exception as error:
-                return error
-            return listing_of(traced.closed, with_rules=True)
-
+        traces = _Traces(function, shared, rows, size, with_rules=True)
         # Two fresh traces tell whether a helper of the function has been redefined since.
-        key = (
-            counts,
-            *(x if isinstance(x, Listing) else None for x in map(listed, (size, counts[0]))),
-        )
+        key = counts, traces.at(size), traces.at(counts[0])
         if key not in plans:
-            plans[key] = _plan(listed, size, counts)
+            plans[key] = _plan(traces, counts)
         apart, masked = plans[key]
 
         def padded() -> Any:
             if masked is None:
                 return function(shared, rows)
-            return full.unflatten(masked.run(mask, *jax.tree.leaves((shared, rows))))
+            return traces.full.unflatten(masked.run(mask, *jax.tree.leaves((shared, rows))))
 
         def short(count: int) -> Any:
             result = function(shared, jax.tree.map(lambda x: x[:count], rows))
-            return _grown(result, full.results, count)
+            return _grown(result, traces.full.results, count)
 
         if not apart:
             return padded()
@@ -105,18 +97,16 @@ def warn_of_unmasked_rows(
     shared, rows, size = (weights, key), (batch, mask), mask.shape[0]
     if jax.export.is_symbolic_dim(size) or size == 1:
         return
-    full = trace(function, shared, rows).closed
-    if inputs_reaching(full.jaxpr, (), outputs=full.jaxpr.outvars)[-1]:
+    traces = _Traces(function, shared, rows, size, with_rules=False)
+    jaxpr = traces.full.closed.jaxpr
+    reads_mask = inputs_reaching(jaxpr, (), outputs=jaxpr.outvars)[-1]
+    # A loss that takes only one batch size has no short batch to differ from.
+    if reads_mask or traces.at(traces.neighbour) is None:
         return
     try:
-        other = _trace_at(function, shared, rows, _neighbour(size)).closed
-    except Exception:  # It takes one batch size only, so there is no short batch to differ from.
-        return
-    try:
-        listings = listing_of(full, with_rules=False), listing_of(other, with_rules=False)
-        if not RowAnalysis().edits(template_of(*listings, (size, _neighbour(size)))):
+        if not RowAnalysis().edits(traces.template()):
             return
-        reason = "it sums over the rows, counts them or indexes them"
+        reason = "it sums, counts or indexes them"
     except Unmaskable as error:
         reason = str(error)
     _warn(
@@ -130,37 +120,87 @@ def _warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def _trace_at(function: Callable[[Any, Any], Any], shared: Any, rows: Any, size: int) -> Traced:
-    resized = jax.tree.map(lambda x: jax.typeof(x).update(shape=(size, *x.shape[1:])), rows)
-    return trace(function, shared, resized)
+class _Traces:
+    """A function's traces at any batch size. Each is made when it is first needed."""
+
+    def __init__(
+        self, function: Callable[..., Any], shared: Any, rows: Any, size: int, with_rules: bool
+    ) -> None:
+        self._function, self._shared, self._rows = function, shared, rows
+        self._size, self._with_rules = size, with_rules
+        self._listings: dict[int, Listing | None] = {}
+        self.full = trace(function, shared, rows)
+        self.errors: dict[int, Exception] = {}
+        # The size to compare with is never 1, for which JAX writes many operations differently.
+        self.neighbour = size - 1 if size > 2 else size + 1
+
+    def at(self, count: int) -> Listing | None:
+        """`None` if the function raises an error for so many rows."""
+        if count not in self._listings:
+            try:
+                traced = self.full if count == self._size else self._trace(count)
+            except Exception as error:
+                self._listings[count], self.errors[count] = None, error
+            else:
+                self._listings[count] = listing_of(traced.closed, self._with_rules)
+        return self._listings[count]
+
+    def template(self) -> Listing:
+        sizes = self._size, self.neighbour
+        return template_of(self.at(sizes[0]), self.at(sizes[1]), sizes)
+
+    def holds_for_any_size(self, masked: "_Masked | None") -> bool:
+        """Whether one trace with a symbolic size shows that all sizes can be run in this way."""
+        symbols = Symbols()
+        size = symbols.fresh()
+        try:
+            with refusing_open_questions(symbols):
+                general = listing_of(self._trace(size).closed, self._with_rules, size)
+            # JAX indexes in another way for a symbol, so only a masked function must keep its form.
+            if masked is None:
+                return not RowAnalysis().edits(general)
+            return same_meaning(general, masked.template)
+        except Exception:  # The function asked something about the size, if only by `len(x)`.
+            return False
+
+    def _trace(self, count: Any) -> Traced:
+        def resized(x: Array) -> Any:
+            return jax.typeof(x).update(shape=(count, *x.shape[1:]))
+
+        return trace(self._function, self._shared, jax.tree.map(resized, self._rows))
 
 
-def _neighbour(size: int) -> int:
-    """A size to compare with. It is never 1, for which JAX writes many operations differently."""
-    return size - 1 if size > 2 else size + 1
-
-
-def _plan(listed: Callable[[int], Any], size: int, counts: Sequence[int]) -> _Plan:
-    if failed := [n for n in counts if isinstance(listed(n), Exception)]:
-        _warn(
-            f"The model takes batches of {size}, but not of every size ({failed[-1]} rows: "
-            f"{listed(failed[-1])!r:.200}). If it computes anything across the batch, the padding "
-            "of such a batch may be a part of that."
-        )
-    counts = [n for n in counts if n not in failed]
+def _plan(traces: _Traces, counts: Sequence[int]) -> _Plan:
     try:
-        template = template_of(listed(size), listed(_neighbour(size)), (size, _neighbour(size)))
-        analysis = RowAnalysis()
+        template, analysis = traces.template(), RowAnalysis()
         edits = analysis.edits(template)
     except Unmaskable as reason:
-        if counts:
+        if apart := _accepted(traces, counts):
             _warn(
                 f"The model's rows depend on each other: {reason}. To keep a short batch's padding "
                 "out, it is compiled for each batch size, which is slow."
             )
-        return _Plan(counts, None)
-    apart = [n for n in counts if not same_meaning(predicted(template, n), listed(n))]
-    return _Plan(apart, _Masked(template, edits, analysis) if edits else None)
+        return _Plan(list(apart), None)
+    masked = _Masked(template, edits, analysis) if edits else None
+    if len(counts) > _FEW_SIZES and traces.holds_for_any_size(masked):
+        counts = [n for n in counts if n == 1]  # JAX itself tells this size apart, in `squeeze`.
+    listings = _accepted(traces, counts)
+    apart = [
+        n for n, listing in listings.items() if not same_meaning(predicted(template, n), listing)
+    ]
+    return _Plan(apart, masked)
+
+
+def _accepted(traces: _Traces, counts: Sequence[int]) -> dict[int, Listing]:
+    """The listings for those of these batch sizes that the function takes."""
+    listings = {n: listing for n in counts if (listing := traces.at(n)) is not None}
+    if refused := [n for n in counts if n not in listings]:
+        _warn(
+            f"The model takes full batches, but not of every size. For {refused[-1]} rows "
+            f"it raises {traces.errors[refused[-1]]!r:.200}. If it computes anything across the "
+            "batch, the padding of such a batch may be a part of that."
+        )
+    return listings
 
 
 def _grown(result: Any, like: Any, count: int) -> Any:
@@ -210,6 +250,8 @@ class _Masked(NamedTuple):
         bodies = [_Masked(*x, self.analysis) for x in zip(step.bodies, edit.inner, strict=True)]
         if step.name == "remat2":
             return jax.checkpoint(bodies[0].run, policy=equation.params["policy"])(mask, *operands)
+        if step.name == "scan" and edit.inner[0]:
+            return _scan(step, functools.partial(bodies[0].run, mask), operands)
         if step.name == "custom_vjp_call" and len(bodies) == 2:
             return self._run_with_rule(step, *bodies, mask, operands)
         if step.name == "gather" and edit.axes:
@@ -274,6 +316,24 @@ class _Masked(NamedTuple):
         positions, stride = np.arange(x.shape[axis]), self.analysis.stride(like.shape[axis])
         beyond = jnp.maximum(positions // stride % len(mask) - (mask.sum() - 1), 0)
         return jnp.take(x, positions - beyond * stride, axis, mode="clip")
+
+
+def _scan(step: Step, run_body: Callable[..., list[Any]], operands: list[Any]) -> list[Any]:
+    """A `scan` with another body. What it slices or stacks has one more axis than in the body."""
+
+    def count_whole(outer: Sequence[Value], inner: Sequence[Value]) -> int:
+        return sum(len(a.shape) == len(b.shape) for a, b in zip(outer, inner, strict=True))
+
+    whole = count_whole(step.operands, step.bodies[0].inputs)
+    carried = count_whole(step.results, step.bodies[0].outputs)
+
+    def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = run_body(*operands[: whole - carried], *carry, *slices)
+        return results[:carried], results[carried:]
+
+    options = {name: step.params[name] for name in ("length", "reverse", "unroll")}
+    carry, stacked = lax.scan(body, operands[whole - carried : whole], operands[whole:], **options)
+    return [*carry, *stacked]
 
 
 def _limits(dtype: Any) -> tuple[Any, Any]:

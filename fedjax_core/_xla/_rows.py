@@ -60,6 +60,7 @@ class Edit(NamedTuple):
 
     axes: dict[int, int]  # By operand: the axis of rows that it reduces or indexes.
     inner: tuple["Edits", ...] = ()  # By body.
+    only_backward: bool = False  # Whether it changes nothing but a gradient.
 
 
 Edits = dict[int, Edit]  # By the step's position. The outputs come after the last step.
@@ -70,6 +71,10 @@ def row_axis(value: Value) -> int | None:
     if len(axes) > 1 or any(value.shape[axis].offset for axis in axes):
         raise Unmaskable("it pairs or shifts the rows")
     return axes[0] if axes else None
+
+
+def _has_rows(value: Value) -> bool:
+    return row_axis(value) is not None
 
 
 class RowAnalysis:
@@ -94,42 +99,53 @@ class RowAnalysis:
         return {position: edit for position, edit in edits.items() if edit is not None}
 
     def _edit(self, step: Step, makers: dict[Any, Step]) -> Edit | None:
-        name, has_counts = step.name, self._check_constants(step.operands)
-        inputs, outputs = list(map(row_axis, step.operands)), list(map(row_axis, step.results))
-        has_rows, inner = any(x is not None for x in inputs), tuple(map(self.edits, step.bodies))
+        has_counts, inner = (
+            self._check_constants(step.operands),
+            tuple(map(self.edits, step.bodies)),
+        )
+        only_backward = all(edit.only_backward for edits in inner[:1] for edit in edits.values())
+        has_backward_rule = step.name == "custom_vjp_call" and len(inner) == 2
+        can_edit_bodies = (
+            has_backward_rule or step.name == "remat2" or (step.name == "scan" and only_backward)
+        )
         settings = tuple(value for key, value in step.settings if key not in _SHAPE_PARAMETERS)
-        # The bodies of a checkpoint, and of a call with a backward rule, can be run with edits.
-        is_backward = name == "custom_vjp_call" and len(inner) == 2
-        if predicted(settings, 1) != settings or (
-            any(inner) and name != "remat2" and not is_backward
-        ):
-            raise Unmaskable(f"it uses the whole batch in a `{name}`")
-        mixed = {
-            i: axis
-            for i, axis in enumerate(inputs)
-            if axis is not None and step.results and _mixes(step, i, axis, makers)
-        }
-        if name == "gather" and mixed and _picks_single_rows(step, mixed[0]):
+        if predicted(settings, 1) != settings or (any(inner) and not can_edit_bodies):
+            raise Unmaskable(f"it uses the whole batch in a `{step.name}`")
+        if (mixed := self._axes_to_mask(step, makers)) or has_counts:
+            return Edit(mixed, inner)
+        # A backward rule may give the padding a gradient, so it is always masked.
+        if any(inner) or (has_backward_rule and any(map(_has_rows, step.operands))):
+            return Edit({}, inner, only_backward)
+        return None
+
+    def _axes_to_mask(self, step: Step, makers: dict[Any, Step]) -> dict[int, int]:
+        """By operand. It raises if the step mixes rows in a way that no mask can undo."""
+        name = step.name
+        if name.startswith("debug_"):
+            return {}
+        inputs = {i: axis for i, x in enumerate(step.operands) if (axis := row_axis(x)) is not None}
+        outputs = list(map(row_axis, step.results))
+        mixed = {i: axis for i, axis in inputs.items() if _mixes(step, i, axis, makers)}
+        if mixed and name in REDUCTIONS:
+            return mixed
+        if mixed and name == "gather" and _picks_single_rows(step, mixed[0]):
             self._check_in_order(step.operands[0])
-        elif mixed and name in REDUCTIONS:
-            pass
-        elif mixed or (has_rows and None in outputs and name not in _CARRYING):
+            return mixed
+        if mixed or (inputs and None in outputs and name not in _CARRYING):
             raise Unmaskable(f"it applies `{name}` along the batch")
-        elif not has_rows and any(x is not None for x in outputs):
+        if not inputs and any(map(_has_rows, step.results)):
             if name not in _MAKING_ROWS:
                 raise Unmaskable(f"it gives the batch size to a `{name}`")
             if name == "slice" or (name == "iota" and step.params["dimension"] == outputs[0]):
                 self._check_in_order(step.results[0])
-        elif name == "reshape" and has_rows:
+        if inputs and name == "reshape":
             self._follow_reshape(step, inputs[0], outputs[0])
-        # A backward rule may give the padding a gradient, so that is always masked.
-        needs_edit = mixed or has_counts or any(inner) or (is_backward and has_rows)
-        return Edit(mixed, inner) if needs_edit else None
+        return {}
 
     def _check_constants(self, values: Collection[Value]) -> bool:
         """Whether a count of rows is among them."""
         for value in values:
-            if isinstance(value.source, Constant) and row_axis(value) is not None:
+            if isinstance(value.source, Constant) and _has_rows(value):
                 self._check_in_order(value)
         return any(isinstance(value.source, Count) for value in values)
 

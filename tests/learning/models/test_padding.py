@@ -101,6 +101,12 @@ MASKED = {
     "backward mean": with_backward_rule(lambda x, g: g - g.mean(0)),
     "backward decay": with_backward_rule(lambda x, g: g + 0.1 * x),
     "backward sum": lambda x: scaled(x, x.mean()),
+    "backward rule in a loop": lambda x: jax.lax.scan(
+        lambda h, w: (with_backward_rule(lambda x, g: g.clip(-0.1, 0.1) + x)(h * w + x),) * 2,
+        x,
+        W,
+        reverse=True,
+    )[1].sum(0),
     "skipped for one row": lambda x: normalize(x) if len(x) > 1 else x,
     "guarded divisor": lambda x: x + x.sum(0) / max(len(x) - 1, 1),
     "other at two rows": lambda x: {2: 3.0}.get(x.shape[0], 1.0) * x,
@@ -113,6 +119,7 @@ BY_COUNT = {
     "attention": lambda x: jnp.einsum("ij,jtf->itf", jax.nn.softmax(x[:, 0] @ x[:, 1].T), x),
     "root of the count": lambda x: x / len(x) ** 0.5,
     "in a scan": in_scan,
+    "spaced by NumPy": lambda x: x * np.linspace(1, 2, len(x))[:, None, None],
     "odd or even": lambda x: x**2 if len(x) % 2 else x,
     "added to one row": lambda x: x.at[jnp.argmax(x[..., 0], 1) % 2].add(x),
     "forward rule": centred_tangent,
@@ -174,26 +181,51 @@ def test_other_uses_of_the_batch_are_exact_but_warn_of_their_cost(name):
         check(BY_COUNT[name], counts=(1, 3))
 
 
-def test_a_branch_at_one_size_of_a_large_batch_is_found():
-    model = learning.classifier(lambda key: W, lambda w, x: x @ w * (x.shape[0] != 23))
-    data = {"x": np.ones((63, 2), np.float32), "y": np.ones(63, int)}
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda x: len(x) != 7,
+        lambda x: x.shape[0] != 7,
+        lambda x: x.shape[0] not in {7},
+        lambda x: bool(x.size - 14),
+        lambda x: abs(x.shape[0] * 1.0 - 7) > 0.5,
+        lambda x: (x.shape[0] + 5) % 12 / max(1, (len(x) + 5) % 12),
+    ],
+)
+def test_a_branch_at_one_size_of_many_is_found(factor):
+    model = learning.classifier(lambda key: W, lambda w, x: x @ w * factor(x))
+    batch = {"x": np.ones((12, 2), np.float32), "y": np.ones(12, int)}
+    logits = jax.jit(lambda count: model.loss(W, batch, jnp.arange(12) < count, None).predictions)
 
-    loss = learning.evaluate(model, W, data, batch_size=40)["loss"]
+    np.testing.assert_array_equal([logits(n)[0] for n in (6, 7, 8)], [[1.5, 1], [0, 0], [1.5, 1]])
 
-    # The full batch has the logits (1.5, 1), and the short one zeros.
-    assert loss == pytest.approx((40 * np.logaddexp(0.5, 0) + 23 * np.log(2)) / 63)
+
+@pytest.mark.parametrize("layer", [lambda x: x[:, ::-1], normalize])
+def test_a_model_that_never_asks_for_the_batch_size_is_not_traced_for_each(layer):
+    traced = []
+
+    def apply(w, x):
+        traced.append(x.shape)
+        return layer(x @ w)
+
+    model = learning.classifier(lambda key: W, apply)
+    batch = {"x": np.ones((200, 2), np.float32), "y": np.ones(200, int)}
+    jax.eval_shape(model.loss, W, batch, np.ones(200, bool), None)
+
+    assert len(traced) <= 5  # The full batch, its neighbour, one row, a symbol, and the real call.
 
 
 def test_a_helper_that_is_redefined_for_one_row_is_followed():
     helpers = [lambda x: x]
     loss = padded_loss(lambda x: helpers[-1](x))
     x = np.zeros_like(X) + np.float32([0, 1])
-    before = loss(x, np.arange(4) < 1)[0]
+    before = jax.jit(lambda mask: loss(x, mask)[0])(np.arange(4) < 1)
 
     helpers.append(lambda x: x if len(x) > 1 else 0 * x)
 
     assert before == pytest.approx(np.logaddexp(0, 8.5))
-    assert loss(x, np.arange(4) < 1)[0] == pytest.approx(np.logaddexp(0, 1))
+    after = jax.jit(lambda mask: loss(x, mask)[0])(np.arange(4) < 1)
+    assert after == pytest.approx(np.logaddexp(0, 1))
 
 
 def check_random_rounds(seed, size, depth):
