@@ -1,12 +1,19 @@
 """Factories that shrink what clients upload."""
 
-from ._discretization import DeterministicDiscretizationFactory, StochasticDiscretizationFactory
+from ._compressor import CodedLeaf, Compressor
 from ._error_feedback import ErrorFeedbackFactory
-from ._quantization import SignFactory, UniformQuantizationFactory
+from ._quantization import (
+    DeterministicDiscretizationFactory,
+    SignFactory,
+    StochasticDiscretizationFactory,
+    UniformQuantizationFactory,
+)
 from ._rotation import DiscreteFourierTransformFactory, HadamardTransformFactory
 from ._sparsification import RandomKFactory, TopKFactory
 
 __all__ = [
+    "CodedLeaf",
+    "Compressor",
     "DeterministicDiscretizationFactory",
     "DiscreteFourierTransformFactory",
     "ErrorFeedbackFactory",

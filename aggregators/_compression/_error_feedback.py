@@ -1,6 +1,5 @@
 """Error feedback: what compression leaves out of one upload is added to the client's next."""
 
-import math
 from collections import OrderedDict
 from typing import Any
 
@@ -10,11 +9,11 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._trees import all_finite, select
 
-from .._factory import AggregationFactory, Disclosure, Output, factory_class
+from .._factory import AggregationFactory, Output, factory_class
 from .._memory import check_table_fits
-from .._norms import global_norm
-from ._chain import Compressor, Link, keep_all
+from ._compressor import CodedLeaf, Compressor, Link, chain_of, check_chain_is_whole
 from ._sparsification import RandomKFactory
 
 
@@ -27,13 +26,15 @@ class ErrorFeedbackFactory(Compressor):
     the state, so `create` needs `population`.
 
     Attributes:
-      inner_agg_factory: A compressor, such as `TopKFactory(0.01, MeanFactory())`.
+      inner_agg_factory: Any `Compressor`, such as `TopKFactory(0.01, MeanFactory())`.
     """
 
     inner_agg_factory: AggregationFactory
 
-    _disclosure = Disclosure(keeps_client_state=True)
-    _is_lossy = False
+    is_lossy = False
+    is_random = False
+    keeps_client_state = True
+    needs_population = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,10 +42,10 @@ class ErrorFeedbackFactory(Compressor):
             raise TypeError(
                 f"ErrorFeedbackFactory needs a compressor directly inside it, but got "
                 f"{self.inner!r}. Write, for example, "
-                "ErrorFeedbackFactory(TopKFactory(0.01, MeanFactory()))."
+                "ErrorFeedbackFactory(TopKFactory(0.01, MeanFactory())). For a compressor of your "
+                "own, subclass aggregators.Compressor."
             )
-        part: AggregationFactory = self.inner
-        while isinstance(part, Compressor):
+        for part in chain_of(self.inner)[0]:
             if isinstance(part, ErrorFeedbackFactory):
                 raise ValueError("Two ErrorFeedbackFactory in one chain send each error twice.")
             if isinstance(part, RandomKFactory) and part.rescale:
@@ -52,18 +53,17 @@ class ErrorFeedbackFactory(Compressor):
                     "Rescaling can make the error of RandomKFactory larger than the value, so "
                     "that residuals grow without bound. Pass rescale=False to it."
                 )
-            part = part.inner
-        self._check_chain_is_whole()
+        check_chain_is_whole(self)
 
     @property
     def uses_weights(self) -> bool:
         return self.is_weighted
 
-    @property
-    def needs_population(self) -> bool:
-        return True
+    def compress(self, value: ArrayTree, keys: ArrayTree) -> ArrayTree:
+        """With its residual added, a value is dense again."""
+        return jax.tree.map(lambda leaf: CodedLeaf.of(leaf.values), value)
 
-    def _link(self, value_type: fc.Type, inner: Link, population: int | None) -> Link:
+    def link(self, value_type: fc.Type, inner: Link, population: int | None) -> Link:
         if population is None:
             raise TypeError(
                 "ErrorFeedbackFactory keeps a residual for each client, so it needs their number: "
@@ -75,30 +75,29 @@ class ErrorFeedbackFactory(Compressor):
         )
         check_table_fits("ErrorFeedbackFactory", population, value_type, remedy)
 
+        initialize_inner, inner_step = inner
+
         def no_residuals() -> ArrayTree:
             row = fc.constant(0, value_type)
             return jax.tree.map(lambda x: jnp.broadcast_to(x, (population, *x.shape)), row)
 
         def initialize() -> Any:
             residuals = fc.federated_eval(no_residuals, fc.SERVER)
-            return OrderedDict(residuals=residuals, inner_agg_process=inner.initialize())
+            return OrderedDict(residuals=residuals, inner_agg_process=initialize_inner())
 
         def step(state: Any, value: Any, kept: Any, *weight: Any) -> tuple[Output, fc.Value]:
             residual = fc.federated_gather(state.residuals)
             owed = value + residual
-            output, decoded = inner.step(
-                state.inner_agg_process, owed, keep_all(value_type), *weight
-            )
+            output, decoded = inner_step(state.inner_agg_process, owed, None, *weight)
             residual = fc.federated_map(_next_residual, (residual, owed - decoded, *weight))
             residuals = fc.federated_scatter(state.residuals, residual)
             state = OrderedDict(residuals=residuals, inner_agg_process=output.state)
             measured = OrderedDict(error_feedback=output.measurements)
             return Output(state, output.result, measured), decoded
 
-        return Link(initialize, step)
+        return initialize, step
 
 
 @jax.jit
 def _next_residual(old: ArrayTree, error: ArrayTree, weight: Array | float = 1.0) -> ArrayTree:
-    was_counted = jnp.isfinite(global_norm(error, math.inf)) & (weight != 0)
-    return jax.tree.map(lambda new, old: jnp.where(was_counted, new, old), error, old)
+    return select(all_finite(error) & (weight != 0), error, old)

@@ -1,8 +1,9 @@
-"""Quantizers that send a few bits an entry, and a scale for each leaf."""
+"""Compressors that round each entry: to a few levels of a leaf's range, or to a fixed step."""
 
 import copy
 import dataclasses
 import functools
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,22 +13,25 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_flags, check_integer
+from fedjax_core._util._checks import check_between, check_flags, check_integer, check_positive
+from fedjax_core._util._trees import cast_like, widen
 
-from .._checks import named_leaves
-from .._factory import AggregationFactory, factory_class
-from .._leaves import size_of, tensors
-from .._norms import widen
-from .._seeds import check_seed
-from ._chain import Code
-from ._leafwise import Codec, LeafwiseCompressor, apply_codecs
+from .._checks import check_floating, named_leaves
+from .._factory import AggregationFactory, Output, check_is_factory, create_process, factory_class
+from .._leaves import cast_to, size_of, tensors
+from .._mean import MeanFactory, UnweightedMeanFactory
+from .._norms import global_norm
+from .._seeds import server_key, split_key
+from ._compressor import CodedLeaf, Compressor, Link
 from ._random import coin_flips, round_randomly
 
 _MAX_BITS = 16
+# A little under 2**31, to allow for the rounding of a float32 sum.
+_SAFE_TOTAL = 2.1e9
 
 
 @factory_class
-class UniformQuantizationFactory(LeafwiseCompressor):
+class UniformQuantizationFactory(Compressor):
     """Rounds each leaf to `2**bits` even levels, from the client's least entry to its greatest.
 
     A client sends `bits` an entry, and two floats a leaf. A leaf that holds NaN or Inf becomes NaN.
@@ -48,7 +52,7 @@ class UniformQuantizationFactory(LeafwiseCompressor):
     stochastic: bool = True
     seed: int | None = None
 
-    _name = "quantization"
+    name = "quantization"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +60,6 @@ class UniformQuantizationFactory(LeafwiseCompressor):
             check_integer("bits", bits, 1, _MAX_BITS)
         check_integer("threshold", self.threshold, 0, None)
         check_flags(stochastic=self.stochastic)
-        check_seed(self.seed)
         object.__setattr__(self, "bits", copy.deepcopy(self.bits))
 
     def quantize(self, value: ArrayTree, key: Array | None = None) -> ArrayTree:
@@ -64,29 +67,33 @@ class UniformQuantizationFactory(LeafwiseCompressor):
         if self.stochastic and key is None:
             raise TypeError("Stochastic rounding needs a `key`, as jax.random.key makes.")
         value = jax.tree.map(jnp.asarray, value)
-        codecs = self._codecs(self._wide_type(fc.type_of(value)))
-        kept = [jnp.array(True)] * len(codecs)
-        rounded, _ = apply_codecs(codecs, widen(value), kept, key if self.stochastic else None)
-        return jax.tree.map(lambda new, old: new.astype(old.dtype), rounded, value)
+        check_floating(fc.type_of(value), type(self).__name__)
+        leaves, tree = jax.tree.flatten(jax.tree.map(CodedLeaf.of, widen(value)))
+        keys: Any = [None] * len(leaves)
+        if self.stochastic and key is not None:
+            keys = jax.random.split(key, len(leaves))
+        rounded = self.compress(tree.unflatten(leaves), tree.unflatten(keys))
+        return cast_like(jax.tree.map(lambda leaf: leaf.values, rounded), value)
 
     @property
-    def _is_random(self) -> bool:
+    def is_random(self) -> bool:
         return self.stochastic
 
-    def _codecs(self, value_type: fc.Type) -> list[Codec | None]:
-        widths = [int(bits) for bits in jax.tree.leaves(self.bits)]
-        layout = fc.type_of(jax.tree.map(int, self.bits))
-        per_leaf = _spread(layout, widths, value_type, "value")
-        return [
-            _scaled_codec(functools.partial(_quantize, bits), bits, 2, tensor)
-            if size_of(tensor) > self.threshold
-            else None
-            for tensor, bits in zip(tensors(value_type), per_leaf, strict=True)
-        ]
+    def compress(self, value: ArrayTree, keys: ArrayTree) -> ArrayTree:
+        def rounded(leaf: CodedLeaf, key: Array | None, bits: int) -> CodedLeaf:
+            if leaf.values.size <= self.threshold:
+                return leaf
+            values = _quantize(bits, leaf.values, leaf.kept, key)
+            return leaf.replace(values=values, entry_bits=bits, scale_bits=2 * _float_bits(values))
+
+        given = jax.tree.map(int, self.bits)
+        value_type = fc.type_of(jax.tree.map(lambda leaf: leaf.values, value))
+        by_leaf = _spread(fc.type_of(given), jax.tree.leaves(given), value_type, "value")
+        return jax.tree.map(rounded, value, keys, jax.tree.structure(value).unflatten(by_leaf))
 
 
 @factory_class
-class SignFactory(LeafwiseCompressor):
+class SignFactory(Compressor):
     """Sends the sign of each entry, and each leaf's mean magnitude as their scale.
 
     It is biased, so use it inside `ErrorFeedbackFactory`. One bit cannot say zero: an exact zero
@@ -101,28 +108,20 @@ class SignFactory(LeafwiseCompressor):
     _: dataclasses.KW_ONLY
     seed: int | None = None
 
-    _name = "sign"
+    name = "sign"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_seed(self.seed)
+    def compress(self, value: ArrayTree, keys: ArrayTree) -> ArrayTree:
+        def signs(leaf: CodedLeaf, key: Array) -> CodedLeaf:
+            if not leaf.values.size:
+                return leaf
+            values = _sign(leaf.values, leaf.kept, key)
+            return leaf.replace(values=values, entry_bits=1, scale_bits=_float_bits(values))
 
-    @property
-    def _is_random(self) -> bool:
-        return True
-
-    def _codecs(self, value_type: fc.Type) -> list[Codec | None]:
-        return [_scaled_codec(_sign, 1, 1, t) if size_of(t) else None for t in tensors(value_type)]
+        return jax.tree.map(signs, value, keys)
 
 
-def _scaled_codec(round_: Any, bits: int, scales: int, tensor: fc.TensorType) -> Codec:
-    def apply(x: Array, kept: Array, key: Array | None) -> tuple[Array, Array]:
-        return jnp.where(kept, round_(x, kept, key), 0), kept
-
-    def recode(code: Code) -> Code:
-        return code._replace(entry_bits=bits, scale_bits=scales * 8 * tensor.dtype.itemsize)
-
-    return Codec(apply, recode)
+def _float_bits(x: Array) -> int:
+    return 8 * x.dtype.itemsize
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -165,3 +164,143 @@ def _spread(layout: fc.Type, widths: list[int], value_type: fc.Type, path: str) 
         j = layout.names.index(name) if by_name and name is not None else i
         part = f"{path}[{i}]" if name is None else f"{path}.{name}"
         yield from _spread(layout[j], groups[j], field, part)
+
+
+class Discretization(Compressor):
+    """What the two discretizations share."""
+
+    step_size: float | Array
+    distortion_aggregation_factory: AggregationFactory | None
+
+    def __post_init__(self) -> None:
+        check_is_factory("inner_agg_factory", self.inner_agg_factory)
+        super().__post_init__()
+        check_positive(step_size=self.step_size)
+        check_between(1e-37, 1e37, "[]", step_size=self.step_size)
+        if isinstance(self.inner, Compressor | MeanFactory | UnweightedMeanFactory):
+            name = type(self).__name__
+            raise TypeError(
+                f"{name} sends integers, but {self.inner!r} needs floats. Nest them the other "
+                f"way, as in MeanFactory({name}({self.step_size}, SumFactory()))."
+            )
+        if (distortion := self.distortion_aggregation_factory) is not None:
+            check_is_factory("distortion_aggregation_factory", distortion, unweighted=True)
+
+    def compress(self, value: ArrayTree, keys: ArrayTree) -> ArrayTree:
+        """The entries become int32. The step is in the state, so `link` rounds them."""
+
+        def integers(leaf: CodedLeaf) -> CodedLeaf:
+            return leaf.replace(values=leaf.values.astype(jnp.int32), entry_bits=32, scale_bits=0)
+
+        return jax.tree.map(integers, value)
+
+    @property
+    def side_bits(self) -> int:
+        distortion = self.distortion_aggregation_factory
+        return 32 + (0 if distortion is None else distortion.upload_bits(jnp.float32))
+
+    def link(self, value_type: fc.Type, inner: Link, population: int | None) -> Link:
+        initialize_inner, inner_step = inner
+        distortion, keeps_distortion = None, False
+        if (factory := self.distortion_aggregation_factory) is not None:
+            distortion = create_process(factory, jnp.float32, population=population)
+            # TFF's state has no place for it, so it gets one only if it has something to keep.
+            state_type = distortion.state_type
+            assert isinstance(state_type, fc.FederatedType)
+            keeps_distortion = bool(tensors(state_type.member))
+        size = sum(map(size_of, tensors(value_type)))
+
+        def rescale(integers: ArrayTree, step_size: Array, peak: Array) -> ArrayTree:
+            unit = jnp.where(peak < _SAFE_TOTAL, step_size, jnp.nan)
+            return jax.tree.map(lambda x: x * unit, cast_to(value_type, integers))
+
+        def mean_squared_error(value: ArrayTree, decoded: ArrayTree) -> Array:
+            errors = jax.tree.leaves(jax.tree.map(jnp.subtract, value, decoded))
+            return jnp.float32(sum(jnp.sum(jnp.square(x)) for x in errors) / max(size, 1))
+
+        def initialize() -> Any:
+            step_size = fc.federated_value(jnp.float32(self.step_size), fc.SERVER)
+            state = OrderedDict(step_size=step_size, inner_agg_process=initialize_inner())
+            if self.is_random:
+                state["key"] = server_key(self.seed, self.name)
+            if distortion is not None and keeps_distortion:
+                state["distortion_process"] = distortion.initialize()
+            return state
+
+        def step(state: Any, value: Any, kept: Any, *weight: Any) -> tuple[Output, fc.Value]:
+            step_size = fc.federated_broadcast(state.step_size)
+            inputs, extra_state = [value, step_size], {}
+            if self.is_random:
+                extra_state["key"], key = split_key(state.key)
+                inputs.append(fc.federated_split_key(key))
+            integers, peak = fc.federated_map(_discretize, tuple(inputs))
+            output, _ = inner_step(state.inner_agg_process, integers, kept, *weight)
+            # The sum of the clients' largest magnitudes bounds every total.
+            total = output.result, state.step_size, fc.federated_sum(peak)
+            decoded = fc.federated_map(rescale, (integers, step_size, peak))
+            measured = OrderedDict({self.name: output.measurements})
+            if distortion is not None:
+                errors = distortion.next(
+                    state.distortion_process if keeps_distortion else distortion.initialize(),
+                    fc.federated_map(mean_squared_error, (value, decoded)),
+                )
+                measured["distortion"] = errors.result
+                if keeps_distortion:
+                    extra_state["distortion_process"] = errors.state
+            state = OrderedDict(
+                step_size=state.step_size, inner_agg_process=output.state, **extra_state
+            )
+            return Output(state, fc.federated_map(rescale, total), measured), decoded
+
+        return initialize, step
+
+
+@factory_class
+class DeterministicDiscretizationFactory(Discretization):
+    """Rounds each entry to the nearest multiple of `step_size`, ties to even, and sums int32.
+
+    The result is NaN if a client holds NaN or Inf, or if the total could overflow int32.
+
+    Attributes:
+      step_size: The distance between two levels.
+      inner_agg_factory: Aggregates the integers.
+      distortion_aggregation_factory: If given, aggregates each client's mean squared error into
+        the measurement `distortion`.
+    """
+
+    step_size: float | Array
+    inner_agg_factory: AggregationFactory
+    distortion_aggregation_factory: AggregationFactory | None = None
+
+    name = "deterministic_discretization"
+    is_random = False
+
+
+@factory_class
+class StochasticDiscretizationFactory(Discretization):
+    """Like `DeterministicDiscretizationFactory`, but rounds up or down at random, without bias.
+
+    Attributes:
+      seed: Fixes the rounding. By default it comes from fresh entropy.
+    """
+
+    step_size: float | Array
+    inner_agg_factory: AggregationFactory
+    distortion_aggregation_factory: AggregationFactory | None = None
+    _: dataclasses.KW_ONLY
+    seed: int | None = None
+
+    name = "stochastic_discretization"
+
+
+@jax.jit
+def _discretize(value: ArrayTree, step_size: Array, key: Array | None = None) -> Any:
+    """The integers, and a bound on their magnitude that is Inf if an entry is not finite."""
+    leaves, tree = jax.tree.flatten(value)
+    steps = [x / step_size for x in leaves]
+    if key is None:
+        rounded = [jnp.round(x) for x in steps]
+    else:
+        rounded = list(map(round_randomly, steps, jax.random.split(key, len(steps))))
+    peak = jnp.ceil(global_norm(value, jnp.inf) / step_size)
+    return tree.unflatten(x.astype(jnp.int32) for x in rounded), peak.astype(jnp.float32)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections import OrderedDict
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,8 @@ from fedjax_core._util._checks import check_count
 
 from .._factory import AggregationFactory, Output, factory_class, result_type
 from .._leaves import size_of, tensors
-from .._seeds import check_seed, server_key, split_key
-from ._chain import Compressor, Link, keep_all
+from .._seeds import server_key, split_key
+from ._compressor import CodedLeaf, Compressor, Link
 from ._random import coin_flips, uniform
 
 _MAX_FACTOR_BITS = 5
@@ -34,13 +34,11 @@ class Rotation(Compressor):
     _: dataclasses.KW_ONLY
     seed: int | None = None
 
-    _name: ClassVar[str]
-    _is_lossy = False
+    is_lossy = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count(num_repeats=self.num_repeats)
-        check_seed(self.seed)
 
     @abc.abstractmethod
     def _padded_size(self, size: int) -> int: ...
@@ -61,11 +59,12 @@ class Rotation(Compressor):
 
         return jax.tree.map(pad, value)
 
-    def _type_for_inner(self, value_type: fc.Type) -> fc.Type:
-        return result_type(self._pad, value_type)
+    def compress(self, value: ArrayTree, keys: ArrayTree) -> ArrayTree:
+        """A rotated leaf is dense and padded. All clients share one key, so `link` rotates it."""
+        return jax.tree.map(lambda leaf: CodedLeaf.of(self._pad(leaf.values)), value)
 
-    def _link(self, value_type: fc.Type, inner: Link, population: int | None) -> Link:
-        padded_type = self._type_for_inner(value_type)
+    def link(self, value_type: fc.Type, inner: Link, population: int | None) -> Link:
+        (initialize_inner, inner_step), padded_type = inner, result_type(self._pad, value_type)
 
         def draw_diagonals(key: Array) -> list[list[Array]]:
             padded = tensors(padded_type)
@@ -90,21 +89,21 @@ class Rotation(Compressor):
             return jax.tree.unflatten(tree, restored)
 
         def initialize() -> Any:
-            return inner.initialize(), server_key(self.seed, self._name)
+            return initialize_inner(), server_key(self.seed, self.name)
 
         def step(state: Any, value: Any, kept: Any, *weight: Any) -> tuple[Output, fc.Value]:
             next_key, key = split_key(state[1])
             # Only the key travels. Work on a broadcast value is done once for all clients.
             diagonals = fc.federated_map(draw_diagonals, fc.federated_broadcast(key))
             rotated = fc.federated_map(rotate, (value, diagonals))
-            output, decoded = inner.step(state[0], rotated, keep_all(padded_type), *weight)
+            output, decoded = inner_step(state[0], rotated, None, *weight)
             at_server = output.result, fc.federated_map(draw_diagonals, key)
             result = fc.federated_map(rotate_back, at_server)
-            measured = OrderedDict({self._name: output.measurements})
+            measured = OrderedDict({self.name: output.measurements})
             decoded = fc.federated_map(rotate_back, (decoded, diagonals))
             return Output((output.state, next_key), result, measured), decoded
 
-        return Link(initialize, step)
+        return initialize, step
 
 
 @factory_class
@@ -119,7 +118,7 @@ class HadamardTransformFactory(Rotation):
       seed: Fixes the rotations. By default they come from fresh entropy.
     """
 
-    _name = "hd"
+    name = "hd"
 
     def _padded_size(self, size: int) -> int:
         return 1 << (size - 1).bit_length()
@@ -147,7 +146,7 @@ class DiscreteFourierTransformFactory(Rotation):
       seed: Fixes the rotations. By default they come from fresh entropy.
     """
 
-    _name = "dft"
+    name = "dft"
 
     def _padded_size(self, size: int) -> int:
         return size + size % 2

@@ -1,27 +1,29 @@
 """Compressors that send only some entries of each leaf."""
 
 import dataclasses
+import functools
 import math
 from fractions import Fraction
 
+import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 from jax import Array
 
-import fedjax_core as fc
 from fedjax_core._util._checks import check_flags
 
 from .._factory import AggregationFactory, factory_class
-from .._leaves import size_of, tensors
-from .._seeds import check_seed
 from .._settings import check_fraction
-from ._chain import Code
-from ._leafwise import Codec, LeafwiseCompressor
+from ._compressor import CodedLeaf, Compressor, check_chain_is_whole
 from ._random import distinct_indices
-from ._selection import largest_mask
+
+_DIGIT_BITS = 11
+_BLOCK = 512
+_LARGEST_SORT = 256
 
 
 @factory_class
-class TopKFactory(LeafwiseCompressor):
+class TopKFactory(Compressor):
     """Sends the entries of largest magnitude in each leaf, with their positions.
 
     It is biased, so use it inside `ErrorFeedbackFactory`. NaN and Inf rank first, and so are
@@ -36,19 +38,30 @@ class TopKFactory(LeafwiseCompressor):
     fraction: float
     inner_agg_factory: AggregationFactory | None = None
 
-    _name = "top_k"
+    name = "top_k"
+    is_random = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_fraction(self.fraction)
-        self._check_chain_is_whole()
+        check_chain_is_whole(self)
 
-    def _codecs(self, value_type: fc.Type) -> list[Codec | None]:
-        return [_top_k(count, size) for count, size in _counts(self.fraction, value_type)]
+    def compress(self, value: ArrayTree, keys: ArrayTree) -> ArrayTree:
+        def largest(leaf: CodedLeaf) -> CodedLeaf:
+            size = leaf.values.size
+            if (count := _count(self.fraction, size)) == size:
+                return leaf
+            entries = min(leaf.entries, count)
+            # A list of indices or a bitmap, whichever is shorter.
+            index_bits = min(entries * (size - 1).bit_length(), size)
+            kept = _largest_mask(leaf.values, count)
+            return leaf.replace(kept=kept, entries=entries, index_bits=index_bits)
+
+        return jax.tree.map(largest, value)
 
 
 @factory_class
-class RandomKFactory(LeafwiseCompressor):
+class RandomKFactory(Compressor):
     """Sends a random subset of each leaf, drawn anew for each client and round.
 
     Positions cost no bits, as the server has the key. NaN and Inf are never dropped.
@@ -68,50 +81,84 @@ class RandomKFactory(LeafwiseCompressor):
     rescale: bool = True
     seed: int | None = None
 
-    _name = "random_k"
+    name = "random_k"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_fraction(self.fraction)
-        self._check_chain_is_whole()
+        check_chain_is_whole(self)
         check_flags(rescale=self.rescale)
-        check_seed(self.seed)
 
-    @property
-    def _is_random(self) -> bool:
-        return True
+    def compress(self, value: ArrayTree, keys: ArrayTree) -> ArrayTree:
+        def subset(leaf: CodedLeaf, key: Array) -> CodedLeaf:
+            x = leaf.values
+            if (count := _count(self.fraction, x.size)) == x.size:
+                return leaf
+            chosen = jnp.zeros(x.size, bool).at[distinct_indices(key, count, x.size)].set(True)
+            return leaf.replace(
+                values=x * (x.size / count) if self.rescale else x,
+                kept=chosen.reshape(x.shape) | ~jnp.isfinite(x),
+                entries=min(leaf.entries, count),
+            )
 
-    def _codecs(self, value_type: fc.Type) -> list[Codec | None]:
-        return [_random_k(*pair, self.rescale) for pair in _counts(self.fraction, value_type)]
-
-
-def _counts(fraction: float, value_type: fc.Type) -> list[tuple[int, int]]:
-    """How many entries of each leaf are kept, and how many it has."""
-    share = Fraction(str(fraction))  # As written: in floats, 0.07 * 100 would round up to 8.
-    return [(math.ceil(share * size), size) for size in map(size_of, tensors(value_type))]
-
-
-def _top_k(count: int, size: int) -> Codec | None:
-    def apply(x: Array, kept: Array, key: None) -> tuple[Array, Array]:
-        kept &= largest_mask(x, count)
-        return jnp.where(kept, x, 0), kept
-
-    def recode(code: Code) -> Code:
-        entries = min(code.entries, count)
-        # A list of indices or a bitmap, whichever is shorter.
-        index_bits = min(entries * (size - 1).bit_length(), size)
-        return code._replace(entries=entries, index_bits=index_bits)
-
-    return Codec(apply, recode) if count < size else None
+        return jax.tree.map(subset, value, keys)
 
 
-def _random_k(count: int, size: int, rescale: bool) -> Codec | None:
-    def apply(x: Array, kept: Array, key: Array) -> tuple[Array, Array]:
-        chosen = jnp.zeros(size, bool).at[distinct_indices(key, count, size)].set(True)
-        kept = (kept & chosen.reshape(x.shape)) | ~jnp.isfinite(x)
-        return jnp.where(kept, x * (size / count) if rescale else x, 0), kept
+def _count(fraction: float, size: int) -> int:
+    """How many entries are kept. In floats, 0.07 * 100 would round up to 8."""
+    return math.ceil(Fraction(str(fraction)) * size)
 
-    def recode(code: Code) -> Code:
-        return code._replace(entries=min(code.entries, count))
 
-    return Codec(apply, recode) if count < size else None
+@functools.partial(jax.jit, static_argnums=1)
+def _largest_mask(x: Array, count: int) -> Array:
+    """True at exactly `count` entries. NaN ranks above Inf, and ties go to the earlier entry.
+
+    A large array is not sorted, which XLA does slowly on a CPU.
+    """
+    width = 8 * x.dtype.itemsize
+    # Magnitudes are in the same order as their bits.
+    ranks = jax.lax.bitcast_convert_type(x.ravel(), f"int{width}") & (2 ** (width - 1) - 1)
+    if x.size <= _LARGEST_SORT:
+        chosen = jax.lax.top_k(ranks, count)[1]
+        return jnp.zeros(x.size, bool).at[chosen].set(True).reshape(x.shape)
+    cutoff, ties_to_keep, ties = _radix_select(ranks, count)
+    last_tie = jax.lax.cond(
+        ties_to_keep < ties,
+        lambda: _position_of(ranks == cutoff, ties_to_keep),
+        lambda: jnp.int32(x.size),
+    )
+    is_early = jnp.arange(x.size, dtype=jnp.int32) <= last_tie
+    return jnp.where(is_early, ranks >= cutoff, ranks > cutoff).reshape(x.shape)
+
+
+def _radix_select(ranks: Array, count: int) -> tuple[Array, ...]:
+    """The `count`-th largest rank, and how many have that rank: in the top, and in all."""
+    bins = 2**_DIGIT_BITS
+    num_digits = -(-(8 * ranks.dtype.itemsize - 1) // _DIGIT_BITS)
+
+    def next_digit(found: tuple[Array, ...], shift: Array) -> tuple[tuple[Array, ...], None]:
+        prefix, wanted, _ = found
+        head = ranks >> shift
+        # Largest first. Entries with another prefix fall outside the histogram.
+        slots = jnp.where(head >> _DIGIT_BITS == prefix, ~head & (bins - 1), bins)
+        histogram = jnp.zeros(bins, jnp.int32).at[slots].add(1, mode="drop")
+        slot, wanted = _locate(histogram, wanted)
+        return (prefix * bins + (bins - 1 - slot), wanted, histogram[slot]), None
+
+    shifts = _DIGIT_BITS * jnp.arange(num_digits, dtype=ranks.dtype)
+    start: tuple[Array, ...] = jnp.zeros((), ranks.dtype), jnp.int32(count), jnp.int32(ranks.size)
+    return jax.lax.scan(next_digit, start, shifts, reverse=True)[0]
+
+
+def _position_of(flags: Array, number: Array) -> Array:
+    """Where the `number`-th true flag is. In blocks, as a running sum over all would be slow."""
+    blocks = jnp.pad(flags, (0, -flags.size % _BLOCK)).reshape(-1, _BLOCK)
+    block, number = _locate(jnp.sum(blocks, 1, jnp.int32), number)
+    return block * _BLOCK + _locate(blocks[block].astype(jnp.int32), number)[0]
+
+
+def _locate(counts: Array, number: Array) -> tuple[Array, Array]:
+    """The group that holds the `number`-th item, counted from 1, and its number in that group."""
+    ends = jnp.cumsum(counts, dtype=jnp.int32)
+    group = jnp.sum(ends < number, dtype=jnp.int32)
+    return group, number - ends[group] + counts[group]

@@ -1,12 +1,14 @@
 """Rules that a minority of faulty clients cannot move far, and wrappers that strengthen them."""
 
-from ._bucketing import bucketing_factory
-from ._centered_clipping import CenteredClippingFactory
 from ._coordinatewise import MeanAroundMedianFactory, MedianFactory, TrimmedMeanFactory
-from ._geometric_median import GeometricMedianFactory
-from ._mixing import adaptive_robust_clipping_factory, nearest_neighbor_mixing_factory
+from ._distances import BulyanFactory, KrumFactory, MinimumDiameterFactory, MultiKrumFactory
+from ._iterative import CenteredClippingFactory, GeometricMedianFactory
 from ._momentum import client_momentum_factory
-from ._selection import BulyanFactory, KrumFactory, MinimumDiameterFactory, MultiKrumFactory
+from ._preaggregation import (
+    adaptive_robust_clipping_factory,
+    bucketing_factory,
+    nearest_neighbor_mixing_factory,
+)
 
 __all__ = [
     "BulyanFactory",

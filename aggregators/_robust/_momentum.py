@@ -1,7 +1,6 @@
 """Momentum that each client keeps from one of its rounds to the next."""
 
 import dataclasses
-import math
 from collections import OrderedDict
 from typing import Any
 
@@ -12,23 +11,20 @@ from jax import Array
 
 import fedjax_core as fc
 from fedjax_core._util._checks import check_between
+from fedjax_core._util._trees import all_finite, cast_like, select, widen
 
 from .._checks import check_floating, check_known_sizes
 from .._factory import (
     AggregationFactory,
-    Disclosure,
     Output,
     Surrounding,
-    build_process,
     call_text,
     check_is_factory,
-    create_process,
     input_types,
     result_type,
+    wrap,
 )
-from .._leaves import cast_to
 from .._memory import check_table_fits
-from .._norms import global_norm, widen
 
 _NAME = "client_momentum_factory"
 
@@ -52,11 +48,9 @@ def client_momentum_factory(momentum: float, inner: AggregationFactory) -> Aggre
 class _Momentum(Surrounding):
     momentum: float
     inner: AggregationFactory
-    _disclosure = Disclosure(keeps_client_state=True)
 
-    @property
-    def needs_population(self) -> bool:
-        return True
+    needs_population = True
+    keeps_client_state = True
 
     def upload_bits(self, value_type: Any, weight_type: Any = None) -> int:
         return self.inner.upload_bits(value_type, weight_type)  # The table stands for clients' own.
@@ -72,12 +66,11 @@ class _Momentum(Surrounding):
                 "call create(..., population=n)."
             )
         check_table_fits(_NAME, population, row_type, "Use fewer clients, or server momentum.")
-        process = create_process(self.inner, *types, population=population)
 
         def table_of(row: ArrayTree) -> ArrayTree:
             return jax.tree.map(lambda x: jnp.broadcast_to(x, (population, *x.shape)), row)
 
-        def initialize() -> Any:
+        def initialize(process: fc.AggregationProcess) -> Any:
             momenta = fc.federated_map(table_of, fc.constant(0, fc.at_server(row_type)))
             return OrderedDict(momenta=momenta, inner_agg=process.initialize())
 
@@ -87,13 +80,12 @@ class _Momentum(Surrounding):
                 return momentum * old + (1 - momentum) * x.astype(old.dtype)
 
             new = jax.tree.map(blend, old, value)
-            counts = jnp.isfinite(global_norm(new, math.inf))
+            counts = all_finite(new)
             if self.uses_weights:
                 counts &= weight[0] != 0
-            kept = jax.tree.map(lambda new, old: jnp.where(counts, new, old), new, old)
-            return cast_to(value_type, new), kept
+            return cast_like(new, value), select(counts, new, old)
 
-        def step(state: fc.Value, value: fc.Value, *weight: fc.Value) -> Output:
+        def step(process: fc.AggregationProcess, state: Any, value: Any, *weight: Any) -> Output:
             old = fc.federated_gather(state.momenta)
             sent, kept = fc.federated_map(advance, (old, value, *weight))
             inner_state, result, measurements = process.next(state.inner_agg, sent, *weight)
@@ -101,7 +93,8 @@ class _Momentum(Surrounding):
             new_state = OrderedDict(momenta=momenta, inner_agg=inner_state)
             return Output(new_state, result, OrderedDict(momentum=measurements))
 
-        return build_process(initialize, step, types)
+        factory = wrap(self.inner, step, initialize=initialize, per_client=True)
+        return factory.create(*types, population=population)
 
     def __repr__(self) -> str:
         return call_text(_NAME, self.momentum, self.inner)

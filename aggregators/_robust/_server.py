@@ -12,17 +12,17 @@ from jax import Array
 
 import fedjax_core as fc
 from fedjax_core._util._checks import check_integer
+from fedjax_core._util._trees import widen
 
 from .._checks import check_floating, check_known_sizes, check_value_type
 from .._factory import AggregationFactory, Output, build_process, input_types, name_of
 from .._leaves import bytes_of, tensors
-from .._norms import widen
 from ._rows import Layout, Rows, saturated
 
 _MOST_FAULTY = 1_000_000
 
 
-class Held(NamedTuple):
+class Collected(NamedTuple):
     """A cohort at the server."""
 
     rows: Rows
@@ -30,11 +30,11 @@ class Held(NamedTuple):
     weights: tuple[Array, ...]  # One array if the factory is weighted, and otherwise none.
 
 
-class Stage(NamedTuple):
+class ServerStep(NamedTuple):
     """A factory's work at the server. Only `initialize` is written with intrinsics."""
 
     initialize: Callable[[], Any]
-    apply: Callable[[Any, Held], Output]
+    apply: Callable[[Any, Collected], Output]
 
 
 class ServerFactory(AggregationFactory):
@@ -45,8 +45,8 @@ class ServerFactory(AggregationFactory):
         return 1
 
     @abc.abstractmethod
-    def _stage(self, layout: Layout, weight_type: Any, population: int | None) -> Stage:
-        """Its work on a cohort that is already held."""
+    def _server_step(self, layout: Layout, weight_type: Any, population: int | None) -> ServerStep:
+        """Its work on a cohort that is already collected."""
 
     def _bytes_held(self, slots: int, row_bytes: int) -> int:
         """The collected rows, and a working copy."""
@@ -63,13 +63,13 @@ class ServerFactory(AggregationFactory):
     ) -> fc.AggregationProcess:
         value_type, *weight_types = types = input_types(self, value_type, weight_type)
         layout = self._layout(value_type)
-        stage = self._stage(layout, next(iter(weight_types), None), population)
+        server_step = self._server_step(layout, next(iter(weight_types), None), population)
         least = min(self._least_clients, jnp.iinfo(jnp.int32).max)
 
         def aggregate(state: Any, collected: fc.Sequence) -> tuple[Any, ...]:
-            held = self._hold(collected)
-            count = jnp.sum(held.rows.present)
-            return *stage.apply(state, held), (count == 0) | (count >= least)
+            cohort = self._as_rows(collected)
+            count = jnp.sum(cohort.rows.present)
+            return *server_step.apply(state, cohort), (count == 0) | (count >= least)
 
         def step(state: fc.Value, value: fc.Value, *weight: fc.Value) -> Output:
             if len(tensors(value_type)) > 1:
@@ -85,7 +85,7 @@ class ServerFactory(AggregationFactory):
             )
             return Output(*fc.federated_check(tuple(output), is_enough, problem))
 
-        return build_process(stage.initialize, step, types)
+        return build_process(server_step.initialize, step, types)
 
     def upload_bits(self, value_type: Any, weight_type: Any = None) -> int:
         """Clients send what they have. All the rest happens at the server."""
@@ -96,7 +96,7 @@ class ServerFactory(AggregationFactory):
         )
         return 8 * sum(map(bytes_of, types))
 
-    def _hold(self, collected: fc.Sequence) -> Held:
+    def _as_rows(self, collected: fc.Sequence) -> Collected:
         columns, present = collected.padded()
         if collected.max_length == 0:
             columns, present = jax.tree.map(_one_empty_slot, (columns, present))
@@ -107,7 +107,7 @@ class ServerFactory(AggregationFactory):
         usable = present
         if self.uses_weights:
             present, usable = present & (weights[0] != 0), jnp.isfinite(weights[0])
-        return Held(Rows.of(values, present, usable), ids, tuple(weights))
+        return Collected(Rows.of(values, present, usable), ids, tuple(weights))
 
     def _check_fits(self, values: Array) -> None:
         slots, entries = values.shape
@@ -123,7 +123,7 @@ class ServerFactory(AggregationFactory):
             )
 
 
-class Tolerant(ServerFactory):
+class FaultTolerant(ServerFactory):
     """Is told how many clients may be faulty."""
 
     f: int
@@ -144,12 +144,12 @@ class Rule(ServerFactory):
     def _combine(self, rows: Rows) -> Array:
         """The result, as a row. If no row is usable, it is ignored."""
 
-    def _stage(self, layout: Layout, weight_type: Any, population: int | None) -> Stage:
-        def apply(state: Any, held: Held) -> Output:
-            result = jnp.where(held.rows.count > 0, saturated(self._combine(held.rows)), 0)
-            return Output(state, layout.unflatten(result), measured(held.rows))
+    def _server_step(self, layout: Layout, weight_type: Any, population: int | None) -> ServerStep:
+        def apply(state: Any, cohort: Collected) -> Output:
+            result = jnp.where(cohort.rows.count > 0, saturated(self._combine(cohort.rows)), 0)
+            return Output(state, layout.unflatten(result), measured(cohort.rows))
 
-        return Stage(tuple, apply)
+        return ServerStep(tuple, apply)
 
 
 def measured(rows: Rows, **first: ArrayTree) -> OrderedDict[str, Any]:

@@ -1,9 +1,15 @@
-"""Builds a stack of factories from a line of text."""
+"""Builds a stack of factories from a line of text. Nothing in the text is ever evaluated.
+
+chain    = stage {"|" stage}
+stage    = name ["(" [argument {"," argument}] ")"]
+argument = [name "="] (number | "true" | "false" | chain)
+"""
 
 import difflib
 import inspect
+import re
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from .. import _compression as compression
 from .. import _robust as robust
@@ -16,7 +22,6 @@ from ..privacy import DifferentiallyPrivateFactory, PrivateQuantileEstimationPro
 from ._adapters import as_weighted_aggregator, concat_factory
 from ._presets import compression_aggregator, dp_aggregator, robust_aggregator, secure_aggregator
 from ._reservoir import UnweightedReservoirSamplingFactory
-from ._syntax import Stage, is_stage_name, parse
 
 _BUILT_IN: dict[str, Callable[..., Any]] = {
     "sum": SumFactory,
@@ -66,6 +71,22 @@ _builders = dict(_BUILT_IN)
 # default is a sum, which would silently multiply a learning rate by the number of clients.
 _OPTIONAL_INNER = "value_sum_factory"
 _INNER = ("inner", "inner_agg_factory", "unweighted_aggregator", _OPTIONAL_INNER)
+_MAX_LENGTH = 1000
+_MAX_DEPTH = 16
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_FLAGS = {"true": True, "false": False, "True": True, "False": False}
+_NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf\b)")
+_INTEGER = re.compile(r"[-+]?[0-9]+")
+_TOKEN = re.compile(rf"{_NUMBER.pattern}|{_NAME.pattern}|\S")
+
+
+class _Stage(NamedTuple):
+    """An argument is a number, a flag or a stage."""
+
+    name: str
+    positional: list[Any]
+    keywords: dict[str, Any]
+    inner: "_Stage | None"  # What follows its `|`.
 
 
 def from_spec(spec: str, /, **defaults: Any) -> AggregationFactory:
@@ -80,7 +101,7 @@ def from_spec(spec: str, /, **defaults: Any) -> AggregationFactory:
       **defaults: Arguments for each stage that takes them, where the text leaves them out, such
         as `clients_per_round=50`. One that is `None` is ignored.
     """
-    stage = parse(spec)
+    stage = _parse(spec)
     known = {name for builder in _builders.values() for name in _Parameters.of(builder).settings}
     for name in defaults.keys() - known:
         raise TypeError(f"No stage takes the default `{name}`. {_suggest(name, known)}")
@@ -93,7 +114,7 @@ def register_spec(name: str, builder: Callable[..., Any]) -> None:
     If it has a parameter `inner` or `inner_agg_factory`, that gets what follows its `|`. A stage's
     arguments fill the others. Registering a name again replaces it, unless it is built in.
     """
-    if not isinstance(name, str) or not is_stage_name(name):
+    if not isinstance(name, str) or not _is_stage_name(name):
         raise ValueError(f"`name` must be a word such as 'my_rule', but got {name!r}.")
     if name in _BUILT_IN:
         raise ValueError(f"`{name}` is built in. Choose another name.")
@@ -116,7 +137,7 @@ class _Parameters(NamedTuple):
         return cls(inner, {name: p for name, p in parameters.items() if name != inner})
 
 
-def _build_factory(stage: Stage, defaults: dict[str, Any]) -> AggregationFactory:
+def _build_factory(stage: _Stage, defaults: dict[str, Any]) -> AggregationFactory:
     built = _build(stage, defaults)
     if not isinstance(built, AggregationFactory):
         raise ValueError(
@@ -126,14 +147,14 @@ def _build_factory(stage: Stage, defaults: dict[str, Any]) -> AggregationFactory
     return built
 
 
-def _build(stage: Stage, defaults: dict[str, Any]) -> Any:
+def _build(stage: _Stage, defaults: dict[str, Any]) -> Any:
     name = stage.name
     if name not in _builders:
         raise ValueError(f"Unknown stage `{name}`. {_suggest(name, _builders)}")
     inner, settings = _Parameters.of(_builders[name])
     given = _arguments(stage, settings)
     arguments = {key: value for key, value in defaults.items() if key in settings}
-    arguments |= {k: _build(v, defaults) if isinstance(v, Stage) else v for k, v in given.items()}
+    arguments |= {k: _build(v, defaults) if isinstance(v, _Stage) else v for k, v in given.items()}
     missing = [k for k, p in settings.items() if p.default is p.empty and k not in arguments]
     if missing:
         raise ValueError(f"`{name}` needs {', '.join(f'`{key}`' for key in missing)}.")
@@ -149,7 +170,7 @@ def _build(stage: Stage, defaults: dict[str, Any]) -> Any:
         raise ValueError(f"In `{name}`: {' '.join(str(error).split())}") from error
 
 
-def _arguments(stage: Stage, settings: dict[str, inspect.Parameter]) -> dict[str, Any]:
+def _arguments(stage: _Stage, settings: dict[str, inspect.Parameter]) -> dict[str, Any]:
     """The stage's own arguments, by name."""
     places = [key for key, p in settings.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
     if len(stage.positional) > len(places):
@@ -172,3 +193,77 @@ def _suggest(word: str, choices: Collection[str]) -> str:
     if near:
         return f"Did you mean {' or '.join(f'`{choice}`' for choice in near)}?"
     return f"The choices are: {', '.join(sorted(choices)) or 'none'}."
+
+
+def _parse(spec: str) -> _Stage:
+    if not isinstance(spec, str):
+        raise TypeError(f"A spec must be a string, such as 'clipping(1) | mean', but got {spec!r}.")
+    if len(spec) > _MAX_LENGTH:
+        raise ValueError(f"A spec may have {_MAX_LENGTH:,} characters, but got {len(spec):,}.")
+    reader = _Reader(spec)
+    stage = reader.chain(depth=1)
+    if reader.peek():
+        reader.fail("`|` or the end")
+    return stage
+
+
+def _is_stage_name(word: str) -> bool:
+    return bool(_NAME.fullmatch(word)) and word not in _FLAGS and not _NUMBER.fullmatch(word)
+
+
+class _Reader:
+    def __init__(self, spec: str) -> None:
+        self._tokens = list(_TOKEN.finditer(spec))
+
+    def peek(self, ahead: int = 0) -> str:
+        return self._tokens[ahead][0] if ahead < len(self._tokens) else ""
+
+    def fail(self, expected: str) -> NoReturn:
+        if not self._tokens:
+            raise ValueError(f"The spec ends where {expected} should follow.")
+        column = self._tokens[0].start() + 1
+        raise ValueError(f"The spec has {self.peek()!r} at column {column}: expected {expected}.")
+
+    def _take(self) -> str:
+        return self._tokens.pop(0)[0]
+
+    def _skip(self, symbol: str) -> bool:
+        return self.peek() == symbol and bool(self._take())
+
+    def chain(self, depth: int) -> _Stage:
+        if not _is_stage_name(self.peek()):
+            self.fail("the name of a stage")
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"A spec may nest {_MAX_DEPTH} stages deep, by `|` or as arguments.")
+        stage = _Stage(self._take(), [], {}, None)
+        if self._skip("("):
+            while not self._skip(")"):
+                self._argument(stage, depth)
+                if self.peek() != ")" and not self._skip(","):
+                    self.fail("`,` or `)`")
+        return stage._replace(inner=self.chain(depth + 1)) if self._skip("|") else stage
+
+    def _argument(self, stage: _Stage, depth: int) -> None:
+        if _NAME.fullmatch(self.peek()) and self.peek(1) == "=":
+            keyword, _ = self._take(), self._take()
+            if keyword in stage.keywords:
+                raise ValueError(f"`{stage.name}` is given `{keyword}` twice.")
+            stage.keywords[keyword] = self._value(depth)
+        elif stage.keywords:
+            self.fail("`name=value`, as after any keyword")
+        else:
+            stage.positional.append(self._value(depth))
+
+    def _value(self, depth: int) -> Any:
+        token = self.peek()
+        if token in _FLAGS:
+            return _FLAGS[self._take()]
+        if _INTEGER.fullmatch(token):
+            if not -(2**63) <= int(token) < 2**63:
+                self.fail("an integer of at most 64 bits")
+            return int(self._take())
+        if _NUMBER.fullmatch(token):
+            return float(self._take())
+        if not _is_stage_name(token):
+            self.fail("a number, true, false or a stage")
+        return self.chain(depth + 1)

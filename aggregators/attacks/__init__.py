@@ -1,19 +1,20 @@
 """Byzantine attacks. Each wraps any factory: `SignFlip().wrap(MedianFactory(), attackers=0.2)`."""
 
-from ._attack import Attack
+from ._attack import Attack, Switch
 from ._attackers import Attackers
-from ._fixed import (
+from ._built_in import (
     ALittleIsEnough,
     Gaussian,
     InnerProductManipulation,
     Mimic,
     NaN,
     Scaling,
+    SearchingALittleIsEnough,
+    SearchingInnerProductManipulation,
     SignFlip,
     Unchanged,
 )
-from ._searching import SearchingALittleIsEnough, SearchingInnerProductManipulation
-from ._switch import Switch
+from ._view import RoundView
 
 __all__ = [
     "ALittleIsEnough",
@@ -23,6 +24,7 @@ __all__ = [
     "InnerProductManipulation",
     "Mimic",
     "NaN",
+    "RoundView",
     "Scaling",
     "SearchingALittleIsEnough",
     "SearchingInnerProductManipulation",

@@ -2,10 +2,11 @@
 
 import abc
 import dataclasses
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,30 +15,34 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._trees import cast_like, select, widen
 
 from .._checks import check_floating
 from .._factory import (
     AggregationFactory,
-    Disclosure,
     Output,
-    build_process,
+    Surrounding,
     call_text,
     check_is_factory,
-    create_process,
     input_types,
+    wrap,
 )
-from .._norms import widen
 from .._seeds import check_seed, server_key
 from ._attackers import Attackers
-from ._view import View, norm
+from ._view import RoundView, is_like, norm
 
-_PRIVATE_KNOWLEDGE = ("own", "key")
-_SHARED_KNOWLEDGE = ("mean", "std", "honest_count", "attacker_count")
-_MEASURED = ("attacker_count", "honest_count", "honest_error", "honest_norm")
+_OWN_KNOWLEDGE = ("own", "key")
+_STATISTICS = ("mean", "std", "honest_count", "attacker_count")
 
 
 class Attack(abc.ABC):
-    """What attackers send in place of their values. Subclass it, and define `forge`."""
+    """What attackers send in place of their values. Subclass it, and define `forge`.
+
+    Attributes:
+      measured: The names of those results of `observe` that are also reported as measurements.
+    """
+
+    measured: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abc.abstractmethod
@@ -47,11 +52,16 @@ class Attack(abc.ABC):
         - `own`: the value that this client computed;
         - `key`: a random key for this client and round;
         - `mean`, `std`: by entry, over the round's honest clients, weighted if the aggregator is;
-        - `honest_count`, `attacker_count`: in this round.
+        - `honest_count`, `attacker_count`: in this round;
+        - whatever `observe` gives.
 
         An attack that needs no more than `own` and `key` streams. One that does need more leaves
         a round without honest clients as it is.
         """
+
+    def observe(self, view: RoundView) -> dict[str, Any]:
+        """Further arguments of `forge`, by name. It uses intrinsics, and gives server values."""
+        return {}
 
     def wrap(
         self,
@@ -73,77 +83,102 @@ class Attack(abc.ABC):
         """
         check_is_factory("inner", inner)
         check_seed(seed)
-        sees_others = not set(self._needs()) <= set(_PRIVATE_KNOWLEDGE)
-        return _Attacked(self, inner, Attackers(attackers), sees_others, seed)
+        for option in _options(self):
+            if type(option).observe is Attack.observe:
+                option._check_arguments(observed={})
+        return _Attacked(self, inner, Attackers(attackers), seed)
 
-    def _needs(self) -> list[str]:
-        names = list(inspect.signature(self.forge).parameters)
-        known = (*_PRIVATE_KNOWLEDGE, *_SHARED_KNOWLEDGE)
-        if unknown := [name for name in names if name not in known]:
+    def _parameters(self) -> list[str]:
+        parameters = inspect.signature(self.forge).parameters.values()
+        return [p.name for p in parameters if p.kind is not p.VAR_KEYWORD]
+
+    def _check_arguments(self, observed: dict[str, Any]) -> None:
+        known = (*_OWN_KNOWLEDGE, *_STATISTICS, *observed)
+        if unknown := [name for name in self._parameters() if name not in known]:
             raise TypeError(
                 f"`{type(self).__name__}.forge` asks for `{unknown[0]}`, but an attacker can know "
-                f"only: {', '.join(known)}."
+                f"only: {', '.join(known)}. Define `observe` to add more."
             )
-        return names
 
-    def _learn(self, view: View) -> dict[str, Any]:
-        """The arguments of `forge` that are the same for all attackers, at the server."""
-        return {name: getattr(view, name) for name in self._needs() if name in _SHARED_KNOWLEDGE}
+    def _from_server(self, view: RoundView) -> dict[str, Any]:
+        """What the server broadcasts to the attackers. It is empty if they act alone."""
+        self._check_arguments(observed := self.observe(view))
+        needed = (name for name in self._parameters() if name in _STATISTICS)
+        arguments = {name: getattr(view, name) for name in needed} | observed
+        return {"arguments": arguments, "honest_count": view.honest_count} if arguments else {}
 
-    def _brief(self, view: View) -> dict[str, Any]:
-        """All that `_send` needs from the server."""
-        learned = self._learn(view)
-        return {**learned, "honest_count": view.honest_count} if learned else {}
-
-    def _send(self, own: ArrayTree, brief: dict[str, Any], key: Array | None = None) -> ArrayTree:
-        known = {**brief, "own": widen(own), "key": key}
-        forged = self.forge(**{name: known[name] for name in self._needs()})
+    def _send(self, own: ArrayTree, shared: dict[str, Any], key: Array | None) -> ArrayTree:
+        """One attacker's value, given what `_from_server` made."""
+        known = {"own": widen(own), "key": key}
+        arguments = {name: x for name, x in known.items() if name in self._parameters()}
+        forged = self.forge(**arguments, **shared.get("arguments", {}))
         if jax.tree.map(jnp.shape, forged) != jax.tree.map(jnp.shape, own):
             raise TypeError(
                 f"`{type(self).__name__}.forge` must give a value like a client's own, "
                 f"{fc.type_of(own)}, but gave {fc.type_of(forged)}."
             )
-        is_informed = brief.get("honest_count", 1) > 0
-        return jax.tree.map(lambda x, y: jnp.where(is_informed, x, y).astype(y.dtype), forged, own)
-
-    def _measure(self, brief: dict[str, Any]) -> dict[str, fc.Value]:
-        return {}
-
-    def _initialize(self) -> dict[str, Any]:
-        """Further fields of the state, which no round changes."""
-        return {}
+        return cast_like(select(shared.get("honest_count", 1) > 0, forged, own), own)
 
 
-def _sent(attack: Attack, view: View, brief: dict[str, Any]) -> fc.Value:
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Switch(Attack):
+    """One of several attacks, picked by the int32 `choice` in the state, which starts at 0.
+
+    The aggregator is compiled once for all of them. Every round gathers what any of them needs.
+    """
+
+    options: tuple[Attack, ...]
+
+    def __init__(self, *options: Attack) -> None:
+        if not options:
+            raise ValueError("Switch needs at least one attack.")
+        for option in options:
+            if not isinstance(option, Attack) or isinstance(option, Switch):
+                raise TypeError(f"Switch needs single attacks, but got {option!r}.")
+        object.__setattr__(self, "options", options)
+
+    def forge(self, own: ArrayTree, brief: dict[str, Any], key: Array | None) -> ArrayTree:
+        branches = [
+            functools.partial(option._send, own, brief.get(f"option_{i}", {}), key)
+            for i, option in enumerate(self.options)
+        ]
+        return jax.lax.switch(brief["choice"], branches)
+
+    _send = forge  # type: ignore[assignment]
+
+    def _from_server(self, view: RoundView) -> dict[str, Any]:
+        shared = {f"option_{i}": option._from_server(view) for i, option in enumerate(self.options)}
+        return {"choice": view._state["choice"], **{k: v for k, v in shared.items() if v}}
+
+    def __repr__(self) -> str:
+        return call_text("Switch", *self.options)
+
+
+def _options(attack: Attack) -> tuple[Attack, ...]:
+    return attack.options if isinstance(attack, Switch) else (attack,)
+
+
+def _sent(attack: Attack, view: RoundView, shared: dict[str, Any]) -> fc.Value:
     """What each client sends: its own value if it is honest, and otherwise the attack's."""
 
     def send(is_attacker: Array, known: dict[str, Any]) -> ArrayTree:
-        own, brief, key = known["own"], known.get("brief", {}), known.get("key")
-        return jax.lax.cond(is_attacker, lambda: attack._send(own, brief, key), lambda: own)
+        own, shared, key = known["own"], known.get("shared", {}), known.get("key")
+        return jax.lax.cond(is_attacker, lambda: attack._send(own, shared, key), lambda: own)
 
     known = {"own": view.value}
-    if brief:
-        known["brief"] = fc.federated_broadcast(brief)
-    if "key" in attack._needs():
-        known["key"] = fc.federated_split_key(view.round_key)
+    if shared:
+        known["shared"] = fc.federated_broadcast(shared)
+    if any("key" in option._parameters() for option in _options(attack)):
+        known["key"] = fc.federated_split_key(view.key)
     return fc.federated_map(send, (view.is_attacker, known))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Attacked(AggregationFactory):
+class _Attacked(Surrounding):
     attack: Attack
     inner: AggregationFactory
     attackers: Attackers
-    sees_others: bool
     seed: int | None
-
-    @property
-    def is_weighted(self) -> bool:
-        return self.inner.is_weighted
-
-    @property
-    def uses_weights(self) -> bool:
-        return self.inner.uses_weights
 
     @property
     def needs_population(self) -> bool:
@@ -152,11 +187,6 @@ class _Attacked(AggregationFactory):
     def check_population(self, population: int) -> None:
         self.attackers.indices(population)
         self.inner.check_population(population)
-
-    @property
-    def _disclosure(self) -> Disclosure | None:
-        # Attackers who see an honest client repeat its influence, beyond any one client's clip.
-        return None if self.sees_others else Disclosure(_MEASURED)
 
     def upload_bits(self, value_type: Any, weight_type: Any = None) -> int:
         """Those of the inner factory: what attackers overhear is no part of the protocol."""
@@ -167,37 +197,47 @@ class _Attacked(AggregationFactory):
     ) -> fc.AggregationProcess:
         types = input_types(self, value_type, weight_type)
         check_floating(types[0], type(self.attack).__name__)
-        process = create_process(self.inner, *types, population=population)
         # `streams` and `upload_bits` trace a round for a nominal population of one.
         is_nominal = population == 1 and not self.attackers.needs_population
         indices = self.attackers.indices(None if is_nominal else population)
 
-        def initialize() -> OrderedDict[str, Any]:
-            fixed = {"attackers": indices if len(indices) else np.array([-1], np.int32)}
-            fixed |= self.attack._initialize()
+        # No round changes these fields of the state, but a caller may.
+        fixed: dict[str, Any] = {"attackers": indices if len(indices) else np.array([-1], np.int32)}
+        if isinstance(self.attack, Switch):
+            fixed["choice"] = np.int32(0)
+
+        def initialize(process: fc.AggregationProcess) -> OrderedDict[str, Any]:
             return OrderedDict(
                 inner_agg=process.initialize(),
                 key=server_key(self.seed, "attack"),
                 **{name: fc.federated_value(x, fc.SERVER) for name, x in fixed.items()},
             )
 
-        def step(state: Any, value: fc.Value, *weight: fc.Value) -> Output:
-            view = View(process, state, value, weight, self.uses_weights)
-            brief = self.attack._brief(view)
-            output = process.next(state["inner_agg"], _sent(self.attack, view, brief), *weight)
+        def step(process: fc.AggregationProcess, state: Any, value: Any, *weight: Any) -> Output:
+            view = RoundView(process, state, value, weight, self.uses_weights)
+            shared = self.attack._from_server(view)
+            output = process.next(view.inner_state, _sent(self.attack, view, shared), *weight)
             measured = OrderedDict(
                 attacked=output.measurements,
                 attacker_count=view.attacker_count,
                 honest_count=view.honest_count,
             )
-            if view.is_like_value(output.result.type_signature):
-                measured["honest_error"] = view.error(output.result)
+            if is_like(value, output.result.type_signature):
+                measured["honest_error"] = view._error(output.result)
                 measured["honest_norm"] = fc.federated_map(norm, view.mean)
-            kept = {name: state[name] for name in ("attackers", *self.attack._initialize())}
-            state = OrderedDict(inner_agg=output.state, key=view.next_key, **kept)
-            return Output(state, output.result, measured | self.attack._measure(brief))
+            measured |= {name: shared["arguments"][name] for name in self.attack.measured}
+            kept = {name: state[name] for name in fixed}
+            state = OrderedDict(inner_agg=output.state, key=view._next_key, **kept)
+            return Output(state, output.result, measured)
 
-        return build_process(initialize, step, types)
+        # Attackers who see an honest client repeat its influence, beyond any one client's clip.
+        act_alone = all(
+            set(option._parameters()) <= set(_OWN_KNOWLEDGE) for option in _options(self.attack)
+        )
+        factory = wrap(
+            self.inner, step, initialize=initialize, description=repr(self), per_client=act_alone
+        )
+        return factory.create(*types, population=population)
 
     def __repr__(self) -> str:
         return call_text(f"{self.attack!r}.wrap", self.inner, self.attackers, seed=self.seed)

@@ -9,15 +9,27 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._trees import widen
 
-from .._norms import global_norm, widen
+from .._norms import global_norm
 from .._seeds import split_key
 
 _FEW_ATTACKERS = 1024
 
 
-class View:
-    """One round, before it is aggregated. Each statistic joins the graph when it is first read."""
+class RoundView:
+    """What `Attack.observe` sees of a round, as values of the federated language.
+
+    A statistic joins the graph only when it is read.
+
+    Attributes:
+      value: What each client computed, before any attack.
+      weight: The clients' weights in a tuple, which is empty if the aggregator takes none.
+      is_attacker: A flag at each client.
+      honest_weight: At each client, its weight in the statistics. It is 0 for an attacker.
+      process: The process of the aggregator under attack.
+      inner_state: That process's state.
+    """
 
     def __init__(
         self,
@@ -27,42 +39,42 @@ class View:
         weight: tuple[fc.Value, ...],
         uses_weights: bool,
     ) -> None:
-        self.process, self.state, self.value, self.weight = process, state, value, weight
-        self.ids = fc.federated_client_ids()
+        self.process, self.value, self.weight = process, value, weight
+        self._state, self._next_key, self.inner_state = state, state["key"], state["inner_agg"]
         self.is_attacker = fc.federated_map(
-            _is_among, (self.ids, fc.federated_broadcast(state["attackers"]))
+            _is_among, (fc.federated_client_ids(), fc.federated_broadcast(state["attackers"]))
         )
         counted = weight if uses_weights else ()
         self.honest_weight = fc.federated_map(_honest_weight, (self.is_attacker, *counted))
-        self.next_key = state["key"]
 
     @functools.cached_property
-    def round_key(self) -> fc.Value:
-        """The key advances only if it is used, because random numbers are slow to compile."""
-        self.next_key, key = split_key(self.state["key"])
+    def key(self) -> fc.Value:
+        """This round's random key, at the server."""
+        # The state's key advances only if it is used, because random numbers are slow to compile.
+        self._next_key, key = split_key(self._state["key"])
         return key
 
     @functools.cached_property
     def attacker_count(self) -> fc.Value:
-        return self.count(self.is_attacker)
+        """The number of attackers in this round."""
+        return _count(self.is_attacker)
 
     @functools.cached_property
     def honest_count(self) -> fc.Value:
-        """Clients of weight 0 are left out, as they are from the statistics."""
-        return self.count(self.honest_weight)
+        """The number of honest clients, without those of weight 0."""
+        return _count(self.honest_weight)
 
     @functools.cached_property
     def mean(self) -> fc.Value:
+        """The honest clients' mean."""
         return self.average(fc.federated_map(widen, self.value), self.honest_weight)
 
     @functools.cached_property
     def std(self) -> fc.Value:
+        """The honest clients' standard deviation, by entry."""
         # A second pass, because a mean of squares cancels when updates are nearly equal.
         squares = fc.federated_map(_squared_offset, (self.value, fc.federated_broadcast(self.mean)))
         return fc.federated_map(_square_root, self.average(squares, self.honest_weight))
-
-    def count(self, marked: fc.Value) -> fc.Value:
-        return fc.federated_sum(fc.federated_map(lambda x: jnp.int32(x != 0), marked))
 
     def average(self, value: fc.Value, weight: fc.Value) -> fc.Value:
         """A mean over some honest clients, which is zero if the round has none."""
@@ -72,12 +84,7 @@ class View:
 
         return fc.federated_map(or_zeros, (fc.federated_mean(value, weight), self.honest_count))
 
-    def is_like_value(self, result: fc.Type) -> bool:
-        """Whether such a result can be set beside the honest mean, as a sample cannot."""
-        placed: Any = self.value.type_signature
-        return fc.at_server(placed.member).is_assignable_from(result)
-
-    def error(self, result: fc.Value) -> fc.Value:
+    def _error(self, result: fc.Value) -> fc.Value:
         """The distance from the honest mean. Without one it is 0, unless attackers made it Inf."""
 
         def error(result: ArrayTree, mean: ArrayTree, honest: Array, attackers: Array) -> Array:
@@ -85,6 +92,15 @@ class View:
             return jnp.where((honest > 0) | ((attackers > 0) & jnp.isinf(length)), length, 0)
 
         return fc.federated_map(error, (result, self.mean, self.honest_count, self.attacker_count))
+
+
+def is_like(value: Any, result: fc.Type) -> bool:
+    """Whether such a result can be compared with a client's value, as a sample cannot."""
+    return fc.at_server(value.type_signature.member).is_assignable_from(result)
+
+
+def _count(marked: fc.Value) -> fc.Value:
+    return fc.federated_sum(fc.federated_map(lambda x: jnp.int32(x != 0), marked))
 
 
 def distance(a: ArrayTree, b: ArrayTree) -> Array:

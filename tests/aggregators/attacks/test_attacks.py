@@ -243,3 +243,20 @@ class Shapeless(attacks.Attack):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def test_a_users_attack_can_observe_the_round_and_report_what_it_saw(eagerly):
+    class Overshoot(attacks.Attack):
+        measured = ("largest",)
+
+        def observe(self, view):
+            peaks = fc.federated_map(lambda x, w: x.max() * w, (view.value, view.honest_weight))
+            return {"largest": fc.federated_max(peaks)}
+
+        def forge(self, mean, largest):
+            return mean + largest
+
+    output = one_round(Overshoot().wrap(SUM, [2]), [[1, 2], [3, 4], [50, 50]])
+
+    np.testing.assert_array_equal(output.result, [1 + 3 + (2 + 4), 2 + 4 + (3 + 4)])
+    assert output.measurements["largest"] == 4

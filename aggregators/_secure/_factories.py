@@ -1,4 +1,4 @@
-"""The secure sum of values within bounds."""
+"""The secure sum of values within bounds, and the one that wraps around."""
 
 from collections import OrderedDict
 from typing import Any
@@ -9,14 +9,22 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_positive
+from fedjax_core._util._checks import check_count, check_flags, check_positive
 
-from .._checks import check_floating
+from .._checks import check_floating, named_leaves
 from .._factory import AggregationFactory, Output, build_process, factory_class, input_types
 from .._norms import extremes
 from .._settings import check_estimator
-from ._quantized import count, range_of, sum_in_ranges
-from ._ranges import check_finite, fit_bound, is_integer, is_known, place, summable_dtypes
+from ._quantized import (
+    check_finite,
+    count,
+    fit_bound,
+    is_known,
+    place,
+    range_of,
+    sum_in_ranges,
+    summable_dtypes,
+)
 
 Threshold = float | Array | fc.EstimationProcess
 _UPPER, _LOWER = "upper_bound_threshold", "lower_bound_threshold"
@@ -62,14 +70,6 @@ class SecureSumFactory(AggregationFactory):
     def _estimators(self) -> list[fc.EstimationProcess]:
         thresholds = self.upper_bound_threshold, self.lower_bound_threshold
         return [t for t in thresholds if isinstance(t, fc.EstimationProcess)]
-
-    @property
-    def _needs_floats(self) -> bool:
-        """Whether a threshold is estimated or floating, so that it cannot sum integers."""
-        thresholds: Any = self.upper_bound_threshold, self.lower_bound_threshold
-        return bool(self._estimators) or not all(
-            t is None or isinstance(t, int) or is_integer(jnp.result_type(t)) for t in thresholds
-        )
 
     def create(
         self, value_type: Any, weight_type: Any = None, *, population: int | None = None
@@ -133,3 +133,53 @@ def _observations(lowest: Array, highest: Array) -> ArrayTree:
     low = jnp.where(jnp.isnan(lowest), -jnp.inf, lowest)
     high = jnp.where(jnp.isnan(highest), jnp.inf, highest)
     return jax.tree.map(lambda x: x.astype(jnp.float32), (low, high, jnp.maximum(-low, high)))
+
+
+@factory_class
+class SecureModularSumFactory(AggregationFactory):
+    """Sums integers modulo `modulus`, exactly for any number of clients.
+
+    This simulates the arithmetic of secure aggregation, and is not cryptography.
+
+    Attributes:
+      modulus: The result is from 0 to `modulus - 1`.
+      symmetric_range: Sums modulo `2 * modulus - 1` instead, with a result from `1 - modulus` to
+        `modulus - 1`.
+    """
+
+    modulus: int
+    symmetric_range: bool = False
+
+    def __post_init__(self) -> None:
+        check_count(modulus=self.modulus)
+        check_flags(symmetric_range=self.symmetric_range)
+
+    def create(
+        self, value_type: Any, weight_type: Any = None, *, population: int | None = None
+    ) -> fc.AggregationProcess:
+        types = input_types(self, value_type, weight_type)
+        modulus = int(self.modulus)
+        period = 2 * modulus - 1 if self.symmetric_range else modulus
+        kind = jnp.signedinteger if self.symmetric_range else jnp.integer
+        for path, leaf in named_leaves(types[0]):
+            assert isinstance(leaf, fc.TensorType)
+            if not jnp.issubdtype(leaf.dtype, kind):
+                need = "signed integers" if self.symmetric_range else "integers"
+                raise TypeError(f"{self!r} needs {need}, but `{path}` is {leaf}.")
+            if period > jnp.iinfo(leaf.dtype).max:
+                raise ValueError(
+                    f"{self!r} sums modulo {period}, which `{path}`, {leaf}, cannot hold. "
+                    "Use a wider integer type."
+                )
+
+        def centre(total: ArrayTree) -> ArrayTree:
+            return jax.tree.map(
+                lambda x: jnp.where(x < modulus, x, x - x.dtype.type(period)), total
+            )
+
+        def step(state: fc.Value, value: fc.Value) -> Output:
+            total = fc.federated_secure_modular_sum(value, period)
+            total = fc.federated_map(centre, total) if self.symmetric_range else total
+            return Output(state, total, ())
+
+        return build_process(tuple, step, types)

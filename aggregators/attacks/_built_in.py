@@ -1,7 +1,9 @@
-"""Attacks of a fixed strength."""
+"""The built-in attacks: those of a fixed strength, and those that search for the most harmful."""
 
+import inspect
 import math
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +17,14 @@ from fedjax_core._util._checks import (
     check_integer,
     check_number,
 )
+from fedjax_core._util._trees import cast_like, select, widen
 
 from .._factory import factory_class
-from .._norms import widen
 from ._attack import Attack
-from ._view import View
+from ._view import RoundView, distance, is_like
+
+_STRENGTHS = tuple(tenths / 10 for tenths in range(101))
+_SAME_HARM = 1e-5
 
 
 @factory_class
@@ -134,17 +139,14 @@ class Mimic(Attack):
     def forge(self, copied: ArrayTree) -> ArrayTree:
         return copied
 
-    def _needs(self) -> list[str]:
-        return ["copied"]
-
-    def _learn(self, view: View) -> dict[str, Any]:
+    def observe(self, view: RoundView) -> dict[str, Any]:
         def rank(client: Array, honest_weight: Array) -> Array:
             preferred = (
                 client if self.target is None else jnp.where(client == self.target, -1, client)
             )
             return jnp.where(honest_weight != 0, preferred, jnp.iinfo(jnp.int32).max)
 
-        ranks = fc.federated_map(rank, (view.ids, view.honest_weight))
+        ranks = fc.federated_map(rank, (fc.federated_client_ids(), view.honest_weight))
         first = fc.federated_broadcast(fc.federated_min(ranks))
         is_copied = fc.federated_map(lambda a, b: jnp.float32(a == b), (ranks, first))
         return {"copied": view.average(fc.federated_map(widen, view.value), is_copied)}
@@ -154,3 +156,86 @@ def _check_finite(name: str, value: Any) -> None:
     if check_number(name, value) and not -math.inf < value < math.inf:
         raise ValueError(f"`{name}` must be finite, but got {value}.")
     check_float32(**{name: value})
+
+
+@factory_class
+class _Searching(Attack):
+    strengths: Sequence[float] | Array = _STRENGTHS
+
+    measured = ("strength",)
+    _fixed: ClassVar[Any]  # The attack at one strength.
+
+    def __post_init__(self) -> None:
+        if self.strengths is _STRENGTHS or isinstance(self.strengths, jax.core.Tracer):
+            return
+        if not isinstance(self.strengths, Iterable):
+            raise TypeError(f"`strengths` must be a list of numbers, but got {self.strengths!r}.")
+        listed = getattr(self.strengths, "tolist", lambda: self.strengths)()
+        strengths = tuple(self._fixed(strength).strength for strength in listed)
+        if not strengths:
+            raise ValueError("`strengths` must hold at least one number.")
+        object.__setattr__(self, "strengths", strengths)
+
+    def forge(self, strength: Array, **honest: ArrayTree) -> ArrayTree:
+        return self._fixed._at(strength, **honest)
+
+    def observe(self, view: RoundView) -> dict[str, Any]:
+        output: Any = view.process.next.type_signature.result
+        if not is_like(view.value, output["result"]):
+            raise TypeError(
+                f"{type(self).__name__} needs an aggregator whose result is like one client's "
+                f"value, but got a result of {output['result']}."
+            )
+        aggregate = view.process.next.with_executor(fc.Executor(devices=1))
+
+        def search(state: Any, key: Array, honest: Any, count: Array, cohort: fc.Sequence) -> Array:
+            (ids, is_attacker, values, *weight), mask = cohort.padded()
+            # Attackers know the server's state but not its coins: trials have noise of their own.
+            state = fc.reseed(state, key)
+
+            def harm(strength: Array) -> Array:
+                def send(own: ArrayTree, is_attacker: Array) -> ArrayTree:
+                    forged = cast_like(self.forge(strength, **honest), own)
+                    return select(is_attacker & (count > 0), forged, own)
+
+                inputs = jax.vmap(send)(values, is_attacker), *weight
+                tried = aggregate(state, *(fc.ClientValues(x, ids=ids, mask=mask) for x in inputs))
+                return distance(tried.result, honest["mean"])
+
+            strengths = jnp.asarray(self.strengths, jnp.float32)
+            harms = jax.lax.stop_gradient(jax.lax.map(harm, strengths))
+            return strengths[jnp.argmax(harms >= harms.max() * (1 - _SAME_HARM))]
+
+        statistics = inspect.signature(self._fixed().forge).parameters
+        honest = {name: getattr(view, name) for name in statistics}
+        clients = fc.federated_client_ids(), view.is_attacker, view.value, *view.weight
+        inputs = (
+            view.inner_state,
+            view.key,
+            honest,
+            view.honest_count,
+            fc.federated_collect(clients),
+        )
+        return {**honest, "strength": fc.federated_map(search, inputs)}
+
+
+@factory_class
+class SearchingInnerProductManipulation(_Searching):
+    """`InnerProductManipulation`, at the strength that moves each round's result the furthest.
+
+    Trials start from the aggregator's state and leave it as it was. They draw noise of their own.
+    The strength that was used is measured as `strength`.
+
+    Attributes:
+      strengths: Those to try, by default 0, 0.1, ... 10. Each costs one more aggregation a round.
+        Of equally harmful ones, the first is used.
+    """
+
+    _fixed = InnerProductManipulation
+
+
+@factory_class
+class SearchingALittleIsEnough(_Searching):
+    """`ALittleIsEnough`, with the search and setting of `SearchingInnerProductManipulation`."""
+
+    _fixed = ALittleIsEnough
