@@ -5,6 +5,7 @@ from typing import Any
 
 import fedjax_core as fc
 from fedjax_core._util._checks import check_instance
+from fedjax_core._util._tracebacks import user_frames
 
 from .._round._parts import Broadcaster
 from ..data import FederatedDataset
@@ -14,6 +15,7 @@ from ._measuring import TracedModel, checked_seed, evaluation_of, sums_at_client
 from ._pieces import Pieces
 
 
+@user_frames
 def evaluate_clients(
     model: Model,
     weights: Any,
@@ -37,7 +39,7 @@ def evaluate_clients(
         `error` needs no entry. Any other metric without one has no worst decile.
     """
     check_instance("data", data, FederatedDataset)
-    seed_array, pieces = checked_seed(model, seed, broadcaster), Pieces(data, batch_size)
+    seed_array, pieces = checked_seed(model, seed, broadcaster), Pieces(data, batch_size, model)
     computation = evaluation_of(_by_client, model, pieces, broadcaster)
     parts = pieces.map(lambda cohort: on_host(computation(as_weights(weights), cohort, seed_array)))
     return gather(data.client_ids, pieces.owners, parts, higher_is_better)

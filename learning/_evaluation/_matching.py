@@ -57,7 +57,7 @@ def check_training_data(process: LearningProcess, train: FederatedDataset) -> bo
     warnings.warn(
         f"{problem} A client's update is rejected whenever it trains on such an example.",
         RuntimeWarning,
-        stacklevel=3,
+        stacklevel=4,
     )
     return True
 
@@ -94,7 +94,7 @@ def check_eval_data(
             f"In `{name}`, {fault.description} Until then its loss is not finite, and its other "
             "metrics count these examples too.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return bool(faults)
 

@@ -15,23 +15,27 @@ import fedjax_core as fc
 from fedjax_core._util._checks import MAX_SEED, check_instance, check_integer
 from fedjax_core._xla._digest import digest
 from fedjax_core._xla._jaxprs import Traced, trace
+from fedjax_core._xla._masking import short_batches
 
 from .._round._metrics import Sums, add_sums, batch_sums
 from .._round._parts import Broadcaster
 from ..models._model import Model, ModelWeights, abstract_inputs
-from ._pieces import Pieces
+from ._pieces import Pieces, short_sizes
 
 
 class TracedModel:
     """A model's evaluation of one batch, as its code is now. Later changes do not affect it."""
 
-    def __init__(self, model: Model, cohort_type: fc.Type, batch_size: int) -> None:
+    def __init__(
+        self, model: Model, cohort_type: fc.Type, batch_size: int, short: frozenset[int] | None
+    ) -> None:
         def measure(weights: ModelWeights, rows: Any, mask: Array, key: Array) -> Sums:
             return batch_sums(model._apply(weights, rows, mask, key, training=False), mask)
 
         self._batch_size = batch_size
         self._inputs = abstract_inputs(model._shapes, cohort_type, batch_size)
-        self._traced = trace(measure, *self._inputs)
+        with short_batches(short):
+            self._traced = trace(measure, *self._inputs)
         self.weights_type = fc.at_server(fc.type_of(self._inputs[0]))
 
     def client_sums(self, weights: ModelWeights, data: fc.Sequence, key: Array) -> Sums:
@@ -51,7 +55,7 @@ class TracedModel:
 
 def _identity(traced: Traced, inputs: Any) -> Hashable | None:
     """Equal for two traces that compute the same. It is `None` where a digest cannot tell."""
-    if traced.closed.effects or any(isinstance(x, jax.core.Tracer) for x in traced.captured):
+    if any(isinstance(x, jax.core.Tracer) for x in traced.captured):
         return None
     leaves, tree = jax.tree.flatten((inputs, traced.results))
     found = digest(traced.closed)
@@ -80,7 +84,8 @@ def evaluation_of(
     A cache by the model object would go stale when a function that the model calls is redefined.
     """
     cohort = pieces.example()
-    traced = TracedModel(model, fc.type_of(cohort), pieces.batch_size)
+    size = pieces.batch_size
+    traced = TracedModel(model, fc.type_of(cohort), size, short_sizes(pieces.data, size))
     computation, identity = build(traced, broadcaster), traced.identity()
     if broadcaster is not None and identity is not None:
         inputs = traced._inputs[0], cohort, np.uint32(0)

@@ -12,6 +12,7 @@ from jax import Array
 
 import fedjax_core as fc
 from fedjax_core._util._checks import check_instance, check_integer, check_optimizer
+from fedjax_core._util._tracebacks import user_frames
 from fedjax_core._util._trees import all_finite
 
 from .._round._local_training import Trainer
@@ -19,7 +20,7 @@ from ..data import FederatedDataset, split_examples
 from ..models._model import Model, ModelWeights, as_weights
 from ._client_metrics import ClientMetrics, gather, on_host
 from ._measuring import TracedModel, checked_seed, server_key
-from ._pieces import batch_size_for
+from ._pieces import batch_size_for, short_sizes
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +34,7 @@ class Personalization:
         return f"Before fine-tuning, {self.before!r}\nAfter fine-tuning, {self.after!r}"
 
 
+@user_frames
 def evaluate_personalization(
     model: Model,
     weights: Any,
@@ -71,7 +73,8 @@ def evaluate_personalization(
     train, test = _split(data, test_fraction, test_data, seed)
     batch_size = batch_size_for(train, check_integer("batch_size", batch_size, 1))
     trainer = Trainer(model, batch_size, epochs, local_steps, shuffle)
-    traced = TracedModel(model, fc.type_of(test.cohort([], capacity=1)), batch_size_for(test, None))
+    size, cohort_type = batch_size_for(test, None, model), fc.type_of(test.cohort([], capacity=1))
+    traced = TracedModel(model, cohort_type, size, short_sizes(test, size))
     measure = traced.client_sums
 
     def fine_tune(start: ModelWeights, train: fc.Sequence, test: fc.Sequence, key: Array) -> Any:
@@ -95,7 +98,7 @@ def evaluate_personalization(
             f"Fine-tuning left {diverged} of {test.num_clients} clients with NaN or Inf in their "
             "weights, and they count in the metrics as they are. Lower the learning rate.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     owners = np.arange(test.num_clients)
     return Personalization(

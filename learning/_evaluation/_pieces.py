@@ -13,10 +13,12 @@ from fedjax_core._util._checks import check_instance, check_integer
 
 from ..data import FederatedDataset
 from ..data._dataset import from_contents
+from ..models._model import Model
 
 Data = FederatedDataset | Mapping[str, Any]
 
 _MAX_BATCH = 256
+_MAX_SHORT_SIZES = 32
 _PIECE_ROWS = 2048
 
 # So that evaluating a data set again does not send it to the device again.
@@ -34,14 +36,14 @@ class Pieces:
       owners: For each piece, the position of its client in `data`.
     """
 
-    def __init__(self, data: Data, batch_size: int | None) -> None:
+    def __init__(self, data: Data, batch_size: int | None, model: Model | None = None) -> None:
         if isinstance(data, Mapping):
             data = FederatedDataset.from_clients({0: data})
         check_instance("data", data, FederatedDataset)
         if data.num_examples == 0:
             raise ValueError("The evaluation data has no examples.")
         self.data = data
-        self.batch_size = batch_size_for(data, batch_size)
+        self.batch_size = batch_size_for(data, batch_size, model)
         rows = max(_PIECE_ROWS // self.batch_size, 1) * self.batch_size
         counts = np.maximum(-(-data.sizes // rows), 1)
         self.owners = np.repeat(np.arange(data.num_clients), counts)
@@ -60,11 +62,23 @@ class Pieces:
         return map(jax.block_until_ready, map(function, self._cut._pieces()))
 
 
-def batch_size_for(data: FederatedDataset, asked: int | None) -> int:
+def batch_size_for(data: FederatedDataset, asked: int | None, model: Model | None = None) -> int:
     if asked is None:
         asked = min(_MAX_BATCH, 1 << (data.num_examples // data.num_clients).bit_length())
+        # Removing the padding takes one trace of the model for each size of a short batch.
+        while (
+            model
+            and model._padding == "removed"
+            and len(short_sizes(data, asked)) > _MAX_SHORT_SIZES
+        ):
+            asked //= 2
     # Rows beyond the largest client could only be padding. A model may squeeze a lone row away.
     return min(check_integer("batch_size", asked, 1), max(int(data.sizes.max()), 2))
+
+
+def short_sizes(data: FederatedDataset, batch_size: int) -> frozenset[int]:
+    """The sizes of the clients' last batches."""
+    return frozenset(np.unique(data.sizes % batch_size).tolist())
 
 
 def _cut(

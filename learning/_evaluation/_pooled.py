@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._tracebacks import user_frames
 
 from .._round._metrics import Sums, ratios
 from .._round._parts import Broadcaster
@@ -20,6 +21,7 @@ from ._pieces import Data, Pieces
 Metrics = OrderedDict[str, Any]
 
 
+@user_frames
 def evaluate(
     model: Model,
     weights: Any,
@@ -53,7 +55,7 @@ def evaluator(
     broadcaster: Broadcaster | None = None,
 ) -> Callable[[ModelWeights], Metrics]:
     """A function from `ModelWeights` to the metrics. It waits only for data on the host."""
-    seed_array, pieces = checked_seed(model, seed, broadcaster), Pieces(data, batch_size)
+    seed_array, pieces = checked_seed(model, seed, broadcaster), Pieces(data, batch_size, model)
     computation = evaluation_of(_pooled, model, pieces, broadcaster)
     return lambda weights: pool(pieces, lambda cohort: computation(weights, cohort, seed_array))
 
@@ -62,7 +64,7 @@ def pooled_evaluation(model: Model, batch_size: int) -> Callable[..., Any]:
     """From weights, a cohort and a seed to that cohort's metrics and sums, for use in a trace."""
 
     def evaluation(weights: ModelWeights, cohort: fc.ClientValues, seed: Array) -> Any:
-        traced = TracedModel(model, fc.type_of(cohort), batch_size)
+        traced = TracedModel(model, fc.type_of(cohort), batch_size, None)
         return _pooled(traced, None)(weights, cohort, seed)
 
     return evaluation

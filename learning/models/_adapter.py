@@ -88,23 +88,21 @@ def adapt(
 
     def forward(
         weights: ModelWeights, xs: list[Array], key: Array, training: bool
-    ) -> tuple[Any, Arrays | None]:
-        """The outputs, and the variables if they have changed."""
+    ) -> tuple[Any, Arrays]:
+        """The outputs and the variables. One that has not changed is the very same object."""
         params, old = separate(weights)
         params, xs = jax.tree.map(narrow, (params, xs))
         outputs, new = library.call(params, old, xs, key, training)
         if compute_dtype is not None:
             outputs = jax.tree.map(lambda x: widened(x) if x.dtype == compute_dtype else x, outputs)
-        if not training or all(new[name] is old[name] for name in old):
-            return outputs, None
-        return outputs, {name: new[name].astype(old[name].dtype) for name in old}
+        return outputs, {n: x if new[n] is x else new[n].astype(x.dtype) for n, x in old.items()}
 
     def make_loss(training: bool) -> Loss:
         def score(shared: tuple[ModelWeights, Array], batch: Any) -> ModelOutput:
             xs = columns_of(batch, *as_names(inputs))
-            outputs, changed = forward(shared[0], xs, shared[1], training)
+            outputs, new = forward(shared[0], xs, shared[1], training)
             losses, metrics, *_ = as_output((loss or _classification)(outputs, batch))
-            return ModelOutput(losses, OrderedDict(metrics or {}), changed, outputs)
+            return ModelOutput(losses, OrderedDict(metrics or {}), new if training else {}, outputs)
 
         unpadded = without_padding(score)
 
@@ -112,8 +110,9 @@ def adapt(
             weights = as_weights(given)
             warn_of_raw_bytes(score, (weights, key), batch)
             scored: ModelOutput = unpadded((weights, key), batch, mask)
-            changed = scored.non_trainable
-            return scored._replace(non_trainable=changed and weights.non_trainable | changed)
+            old, new = weights.non_trainable, scored.non_trainable
+            is_same = all(x is old[name] for name, x in new.items())
+            return scored._replace(non_trainable=None if is_same else old | new)
 
         return batch_loss
 
@@ -122,6 +121,7 @@ def adapt(
         make_loss(training=True),
         make_loss(training=False),
         _predict=lambda weights, *xs: forward(weights, list(xs), any_key(), training=False)[0],
+        _padding="removed",
         _restore=lambda weights: library.restore(*jax.tree.map(jnp.asarray, separate(weights))),
     )
 

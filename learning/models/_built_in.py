@@ -354,6 +354,7 @@ def _supervised(
         lambda params, batch, mask, key: loss(params, batch, mask, None),
         _predict=lambda weights, x: apply(weights.trainable, x, None),
         _classes=classes,
+        _padding="harmless",
     )
     return model._described(**settings)
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax import Array
 import fedjax_core as fc
 from fedjax_core._xla._digest import digest
 from fedjax_core._xla._jaxprs import trace
-from fedjax_core._xla._masking import without_padding
+from fedjax_core._xla._masking import warn_of_unmasked_rows, without_padding
 
 from ._losses import cross_entropy
 from ._pixels import warn_of_raw_bytes
@@ -58,7 +58,8 @@ class Model:
       init: `init(key)` gives the parameters, or `ModelWeights` if there is non-trainable state.
       loss: `loss(weights, batch, mask, key)` gives one loss an example, or a `ModelOutput`.
         `weights` has the form that `init` returned. Rows whose `mask` is false are padding,
-        which matters only to statistics taken across the batch.
+        which matters only to statistics taken across the batch. A loss that takes such statistics
+        and never reads `mask` gets a warning.
       eval_loss: Takes the place of `loss` in evaluation, for example without dropout.
     """
 
@@ -68,6 +69,10 @@ class Model:
     _predict: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True, repr=False)
     # How many classes each column of labels has, if that is known without a trace.
     _classes: Mapping[str, int] | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    # Built-in models treat each row alone. Classifiers and adapters use `without_padding`.
+    _padding: Literal["unknown", "harmless", "removed"] = dataclasses.field(
+        default="unknown", kw_only=True, repr=False
+    )
     # Lets a checkpoint know this model again when another release traces it differently.
     _settings: dict[str, Any] | None = dataclasses.field(default=None, init=False, repr=False)
 
@@ -138,14 +143,17 @@ class Model:
         self, weights: ModelWeights, batch: Any, mask: Array, key: Array, *, training: bool
     ) -> ModelOutput:
         loss = self.loss if training else self.eval_loss or self.loss
-        output = as_output(
-            loss(weights if self._has_state else weights.trainable, batch, mask, key)
-        )
+        inputs = weights if self._has_state else weights.trainable, batch, mask, key
+        output = as_output(loss(*inputs))
         if getattr(output.losses, "shape", None) != mask.shape:
             got = getattr(output.losses, "shape", type(output.losses).__name__)
             raise TypeError(
                 f"A model's loss must give one value an example, of shape {mask.shape}, but got "
                 f"{got}. Do not average over the batch; put anything else in a ModelOutput."
+            )
+        if self._padding == "unknown":
+            warn_of_unmasked_rows(
+                lambda *xs: as_output(loss(*xs))._replace(predictions=None), *inputs
             )
         return output
 
@@ -244,7 +252,7 @@ def classifier(init: Callable[[Array], Any], apply: Callable[[Any, Array], Array
     def predict(weights: ModelWeights, x: Array) -> Array:
         return apply(weights if model._has_state else weights.trainable, x)
 
-    model = Model(init, loss, _predict=predict)
+    model = Model(init, loss, _predict=predict, _padding="removed")
     return model._described(model="classifier", apply=apply)
 
 
