@@ -219,7 +219,7 @@ def test_a_function_of_a_clients_rows_is_traced_once_more_for_the_call(one_devic
     assert len(traces) == 2
 
 
-def test_a_process_never_trains_another_version_of_its_model_on_other_data(one_device):
+def test_a_process_trains_the_same_model_on_other_data(one_device):
     settings = types.SimpleNamespace(scale=1.0)
     model = learning.classifier(lambda key: jnp.zeros(2), lambda w, x: settings.scale * w * x)
     process = learning.fed_avg(model, optax.sgd(1.0), batch_size=2)
@@ -232,8 +232,7 @@ def test_a_process_never_trains_another_version_of_its_model_on_other_data(one_d
 
     assert trained_on(2) == [0.5, -0.5]
     settings.scale = 2.0
-    with pytest.raises(RuntimeError, match="no longer computes what it did"):
-        trained_on(400)
+    assert trained_on(400) == [0.5, -0.5]
 
 
 def test_a_loop_variable_keeps_the_value_that_it_had(executor):
