@@ -3,6 +3,8 @@
 from . import attacks, privacy, testing
 from ._bounds import clipping_factory, zeroing_factory
 from ._compression import (
+    CodedLeaf,
+    Compressor,
     DeterministicDiscretizationFactory,
     DiscreteFourierTransformFactory,
     ErrorFeedbackFactory,
@@ -57,6 +59,8 @@ __all__ = [
     "AggregationFactory",
     "BulyanFactory",
     "CenteredClippingFactory",
+    "CodedLeaf",
+    "Compressor",
     "DeterministicDiscretizationFactory",
     "DifferentiallyPrivateFactory",
     "DiscreteFourierTransformFactory",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -98,7 +99,7 @@ class Sampling:
             return events[0]
         parts = [part for event in events for part in _parts(event)]
         is_sampled = self.sampling_rate < 1
-        if all(p.is_gaussian and (p.count, p.is_sampled) == (rounds, is_sampled) for p in parts):
+        if all(p.is_gaussian and (p.times, p.is_sampled) == (rounds, is_sampled) for p in parts):
             # Gaussian queries of one cohort are a single query (McMahan et al., 2018, section 3).
             noise = [part.noise.noise_multiplier for part in parts]
             joint = min(noise) and 1 / math.hypot(*(1 / z for z in noise))
@@ -144,7 +145,7 @@ class _Part(NamedTuple):
     """An event that is no composition, and how often it happens."""
 
     event: Any
-    count: int
+    times: int
 
     @property
     def is_fixed_size(self) -> bool:
@@ -201,7 +202,7 @@ def epsilon_of(event: Any, delta: float, method: Method | None) -> float:
     is_gaussian = len(parts) == 1 and parts[0].is_gaussian
     if method != "rdp" and not any(part.is_fixed_size for part in parts):
         epsilon = math.inf
-        if delta >= _LEAST_PLD_DELTA and sum(part.count for part in parts) <= _MOST_PLD_ROUNDS:
+        if delta >= _LEAST_PLD_DELTA and sum(part.times for part in parts) <= _MOST_PLD_ROUNDS:
             epsilon = _gaussian_pld(parts[0], delta) if is_gaussian else _any_pld(parts, delta)
         if math.isfinite(epsilon):
             return epsilon
@@ -226,7 +227,7 @@ def _rdp(parts: list[_Part], delta: float) -> float:
         _gaussian_curve(_one_gaussian_round(part)) if part.is_gaussian else _curve(part)
         for part in parts
     ]
-    total = sum(part.count * curve for part, (_, curve) in zip(parts, curves, strict=True))
+    total = sum(part.times * curve for part, (_, curve) in zip(parts, curves, strict=True))
     return float(_library().rdp.compute_epsilon(curves[0][0], total, float(delta))[0])
 
 
@@ -240,7 +241,13 @@ def _curve(part: _Part) -> tuple[Any, Any]:
     unsampled.compose(part.noise)
     if not sampled.supports(part.event):
         return unsampled.orders, unsampled.rdp
-    sampled.compose(part.event)
+    # The library logs each order that it leaves out, though the bound holds without them.
+    logger, quiet = logging.getLogger("absl"), logging.Filter("nothing")
+    logger.addFilter(quiet)
+    try:
+        sampled.compose(part.event)
+    finally:
+        logger.removeFilter(quiet)
     # Sampling never costs privacy, but the bound for large fixed-size samples is loose. And a
     # divergence that rounding made negative would be read as an epsilon of 0.
     is_useful = (sampled.rdp >= 0) & (sampled.rdp < unsampled.rdp)
@@ -262,7 +269,7 @@ def _one_gaussian_round(part: _Part) -> _Part:
 
 def _gaussian_pld(part: _Part, delta: float) -> float:
     multiplier = min(float(part.noise.noise_multiplier), _MOST_MULTIPLIER)
-    rate, rounds = float(part.rate), part.count
+    rate, rounds = float(part.rate), part.times
     # The spread and the extent of one round's privacy loss.
     precision = multiplier**-2
     with_much_noise = rate**2 * math.expm1(min(precision, 100))
@@ -272,7 +279,10 @@ def _gaussian_pld(part: _Part, delta: float) -> float:
     # Any grid gives an upper bound.
     grid = min(max(spread / 100, extent / _MOST_ROUND_POINTS, _FINEST_GRID), _COARSEST_GRID)
     # The library cuts the composition's tails by a Chernoff bound, to about this width.
-    if (17 * spread * rounds**0.5 + rounds * spread**2 / extent) / grid > _MOST_PLD_POINTS:
+    reach = np.logaddexp(math.log1p(-rate), math.log(rate) + extent) if rate < 1 else extent
+    if (
+        17 * spread * rounds**0.5 + rounds * spread**2 / max(reach, grid)
+    ) / grid > _MOST_PLD_POINTS:
         return math.inf
     composed = _compositions(multiplier, rate, grid)
     is_early = rounds <= _MOST_STEPWISE_ROUNDS
@@ -308,23 +318,26 @@ def _any_pld(parts: list[_Part], delta: float) -> float:
     event = dp.ComposedDpEvent([dp.SelfComposedDpEvent(*part) for part in parts])
     if not dp.pld.PLDAccountant().supports(event):
         return math.inf
-    grid = max(_FINEST_GRID, sum(map(_extent, parts)) / _MOST_ROUND_POINTS)
+    grid = max(_FINEST_GRID, sum(map(_grid_for, parts)))
     if not grid <= _COARSEST_GRID:
         return math.inf
     accountant = dp.pld.PLDAccountant(value_discretization_interval=grid).compose(event)
     return _search(accountant.get_epsilon, accountant.get_delta, delta)
 
 
-def _extent(part: _Part) -> float:
-    """About how far the privacy loss reaches, which tells what grid keeps its array small."""
+def _grid_for(part: _Part) -> float:
+    """A grid that keeps the arrays small, from how far the privacy loss reaches."""
     dp = _library()
     if dp.rdp.RdpAccountant().supports(part.noise):
-        return (
-            _rdp([part], _LEAST_PLD_DELTA)
-            * (1 if part.is_gaussian else max(part.rate, 0.01)) ** 0.5
-        )
-    coarse = dp.pld.PLDAccountant(value_discretization_interval=0.1)
-    return part.count * coarse.compose(part.event).get_epsilon(_LEAST_PLD_DELTA)
+        once, in_all = (_rdp([x], _LEAST_PLD_DELTA) for x in (part._replace(times=1), part))
+        # RDP takes credit for sampling only with Gaussian noise.
+        in_all *= 1 if part.is_gaussian else max(part.rate, 0.01) ** 0.5
+    else:
+        coarse = dp.pld.PLDAccountant(value_discretization_interval=0.1)
+        once = coarse.compose(part.event).get_epsilon(_LEAST_PLD_DELTA)
+        in_all = part.times * once
+    # Each query builds one round's distribution anew, which is far slower than composing it.
+    return max(10 * once, in_all) / _MOST_ROUND_POINTS
 
 
 def _search(epsilon_for: Any, delta_for: Any, delta: float) -> float:

@@ -8,7 +8,7 @@ import functools
 import html
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, Literal, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -64,12 +64,12 @@ class AggregationFactory(abc.ABC):
     @property
     def keeps_client_state(self) -> bool:
         """Whether it adds what a client kept from earlier rounds to that client's value."""
-        return getattr(getattr(self, "_disclosure", None), "keeps_client_state", False)
+        return False
 
     @property
     def inner_factories(self) -> Sequence["AggregationFactory"]:
         """The factories directly inside it that get the value, and not a weight or a count."""
-        return self._value_parts() if hasattr(self, "_value_parts") else _held(self)
+        return _held(self)
 
     def check_population(self, population: int) -> None:
         """Raises if a setting, such as an attacker's index, does not suit so many clients."""
@@ -78,10 +78,10 @@ class AggregationFactory(abc.ABC):
 
     @property
     def is_private(self) -> bool:
-        """Whether it is a private mechanism, or has one among its attributes.
+        """Whether it is a private mechanism, or has one as an attribute.
 
         That alone is no guarantee. Training and accounting go by the graph of the process, which
-        also shows a mechanism that is held in a closure: see `private_mechanisms`.
+        also shows a mechanism that is held in any other way: see `private_mechanisms`.
         """
         return any(part.is_private for part in _held(self))
 
@@ -162,14 +162,8 @@ class Surrounding(AggregationFactory):
 
 
 def _held(factory: AggregationFactory) -> list[AggregationFactory]:
-    """The factories among its attributes, alone or in a tuple, list or dict."""
-    found = []
-    for value in vars(factory).values():
-        items = value.values() if isinstance(value, dict) else value
-        for item in items if isinstance(value, tuple | list | dict) else [value]:
-            if isinstance(item, AggregationFactory):
-                found.append(item)
-    return found
+    """The factories that are its attributes."""
+    return [value for value in vars(factory).values() if isinstance(value, AggregationFactory)]
 
 
 def _stages(factory: AggregationFactory) -> str:
@@ -419,11 +413,6 @@ def wrap(
     check_flags(per_client=per_client)
     description = description or f"wrap({inner!r}, {getattr(step, '__name__', step)})"
     return _Wrapper(inner, step, initialize, inner_type, description, per_client)
-
-
-class Disclosure(NamedTuple):
-    released: tuple[str, ...] = ()
-    keeps_client_state: bool = False
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -19,11 +19,12 @@ def extremes(value: ArrayTree) -> tuple[Array, Array]:
     """
     pairs = [_leaf_extremes(x) for x in jax.tree.leaves(widen(value))]
     lows, highs = (jnp.stack(column) for column in zip(*pairs, strict=True))
+    # XLA would turn `lows.min()` into a chain, and copy that into each kernel that reads its end.
+    lowest, highest = _leaf_extremes(lows)[0], _leaf_extremes(highs)[1]
     if jnp.issubdtype(lows.dtype, jnp.integer):
-        return lows.min(), highs.max()
-    # XLA's min and max may drop NaN on a CPU.
-    has_nan = jnp.any(jnp.isnan(lows) | jnp.isnan(highs))
-    return jnp.where(has_nan, jnp.nan, lows.min()), jnp.where(has_nan, jnp.nan, highs.max())
+        return lowest, highest
+    has_nan = jnp.isnan(lowest) | jnp.isnan(highest)
+    return jnp.where(has_nan, jnp.nan, lowest), jnp.where(has_nan, jnp.nan, highest)
 
 
 @jax.jit
@@ -86,8 +87,9 @@ def clip_by_l2_norm(value: ArrayTree, bound: Array) -> tuple[ArrayTree, Array, A
 
 
 def _total(terms: list[Array]) -> Array:
-    """One reduction, because XLA would copy a chain of additions into each kernel that reads it."""
-    return jnp.sum(jnp.stack([jnp.float32(0), *terms]))
+    """The sum of scalars that are not negative, in a kernel of its own."""
+    # Without `abs`, XLA turns this into a chain, and copies that into each kernel that reads it.
+    return jnp.sum(jnp.abs(jnp.stack([jnp.float32(0), *terms])))
 
 
 @jax.jit

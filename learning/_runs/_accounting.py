@@ -18,8 +18,6 @@ _COLUMNS = "epsilon", "hypothetical_epsilon"
 _EXACT_ROUNDS = 128
 # Later, a PLD is composed for round numbers with this many significant bits: 144, ... 256, 288.
 _ROUND_BITS = 4
-# Past this, epsilon comes from RDP at once, and a search for the last round is not worth starting.
-_MANY_ROUNDS = 10**6
 
 
 class EpsilonTracker:
@@ -40,17 +38,6 @@ class EpsilonTracker:
         hypothetical_population: int | None = None,
     ) -> None:
         real = source.accountant(_typed(process, state, source.first_cohort()))
-        self._start(real, source, rounds, delta, target_epsilon, hypothetical_population)
-
-    def _start(
-        self,
-        real: Any,
-        source: Any,
-        rounds: int,
-        delta: float,
-        target_epsilon: Any,
-        hypothetical_population: Any,
-    ) -> None:
         self._accountants = {"epsilon": real}
         if hypothetical_population is not None:
             self._accountants["hypothetical_epsilon"] = real.hypothetical(hypothetical_population)
@@ -73,11 +60,11 @@ class EpsilonTracker:
                 f"One round already spends an epsilon of {round_up(spent(1))}, which is above "
                 f"`target_epsilon` {target}. Find the noise with aggregators.calibrate_noise."
             )
-        if rounds > _MANY_ROUNDS and spent(rounds) <= target:
+        if spent(rounds) <= target:
             return rounds
-        # Doubling first, because `rounds` may be huge, and long compositions are slow.
+        # Doubling first, because long compositions are slow.
         allowed = 1
-        while spent(tried := min(2 * allowed, rounds)) <= target and allowed < rounds:
+        while spent(tried := min(2 * allowed, rounds)) <= target:
             allowed = tried
         return allowed + bisect.bisect_right(range(allowed + 1, tried), target, key=spent)
 
@@ -183,18 +170,12 @@ def restate_epsilons(
         record.update(new)
 
 
-def warn_of_other_divisors(process: Any, state: Any, source: Any = None) -> None:
+def warn_of_other_divisors(process: Any, state: Any, source: CohortSource) -> None:
     """Warns of each mechanism whose `clients_per_round` is not the size of the cohorts."""
-    if source is None:
-        source, typed = state, process
-        if not process.is_private:
-            return
-    elif source.clients_per_round is not None:
-        typed = _typed(process, state, source.first_cohort())
     if source.clients_per_round is None:
         return
     present = source.clients_per_round * (1 - source.dropout)
-    mechanisms = private_mechanisms(typed)
+    mechanisms = private_mechanisms(_typed(process, state, source.first_cohort()))
     for divisor in {
         float(x.clients_per_round) for x in mechanisms if hasattr(x, "clients_per_round")
     }:
@@ -204,21 +185,8 @@ def warn_of_other_divisors(process: Any, state: Any, source: Any = None) -> None
                 f"cohorts have {present:g}, so each update is {present / divisor:.3g} times the "
                 "mean. Give both the same number.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-
-
-class Ledger(EpsilonTracker):
-    def __init__(self, aggregator: Any, sampler: Any, *budget: Any) -> None:
-        if sampler.kind not in ("fixed", "poisson"):
-            raise ValueError("No epsilon holds for this sampling.")
-        real = PrivacyAccountant(
-            aggregator,
-            sampling_rate=sampler.rate,
-            sampling=sampler.kind,
-            population=sampler.population,
-        )
-        self._start(real, sampler, *budget)
 
 
 def round_up(epsilon: float) -> str:

@@ -122,3 +122,15 @@ def test_one_wrapper_serves_weighted_and_unweighted_factories():
     assert weighted.is_weighted and not unweighted.is_weighted
     np.testing.assert_allclose([mean.result, total.result], [[2, 1], [2, 4]])
     assert (mean.measurements["screened_count"], total.measurements["screened_count"]) == (1, 2)
+
+
+@pytest.mark.parametrize("spec", ["clipping(1)", "zeroing(1)", "zeroing(1, norm_order=1)"])
+def test_the_compiled_bound_grows_in_line_with_the_leaves(spec):
+    def instructions(leaves):
+        process = aggregators.from_spec(f"{spec} | sum").create(["float32[3]"] * leaves)
+        step = jax.jit(lambda state, rows: process.next(state, fc.ClientValues(rows)))
+        with fc.Executor(devices=1):
+            lowered = step.lower(process.initialize(), [np.ones((4, 3), np.float32)] * leaves)
+        return lowered.compile().as_text().count(" = ")
+
+    assert instructions(12) < 2.1 * instructions(6)

@@ -24,15 +24,23 @@ def test_a_lossy_compressor_beyond_a_sparse_or_fed_back_chain_is_refused(spec):
 
 
 def test_a_rotation_or_compressed_weights_may_follow_a_sparse_chain():
-    from_spec("top_k(0.01) | clipping(1) | hadamard | sum")
-    aggregators.TopKFactory(0.01, MeanFactory(weight_sum_factory=aggregators.SignFactory()))
+    rotated = from_spec("top_k(0.25) | clipping(2) | hadamard | sum").create("float32[4]")
+    signs = MeanFactory(weight_sum_factory=aggregators.SignFactory())
+    weighted = aggregators.TopKFactory(0.25, signs).create("float32[4]", "float32")
+    values = [[1.0, -5.0, 2.0, 0.0], [1.0, 0.0, 0.5, 0.0]]
+
+    total = rotated.next(rotated.initialize(), values).result
+    mean = weighted.next(weighted.initialize(), values, [1.0, 3.0]).result
+
+    np.testing.assert_allclose(total, [1, -2, 0, 0], atol=1e-6)
+    np.testing.assert_allclose(mean, [3 / 4, -5 / 4, 0, 0])
 
 
 @pytest.mark.parametrize("between", ["", "clipping(1) |"])
 def test_error_feedback_is_refused_where_it_cannot_see_the_weights(between):
     with pytest.raises(ValueError, match="weight 0"):
         from_spec(f"mean | {between} error_feedback | sign | sum")
-    from_spec(f"unweighted_mean | {between} error_feedback | sign | sum")
+    assert from_spec(f"unweighted_mean | {between} error_feedback | sign | sum").needs_population
 
 
 @pytest.mark.parametrize("outer", ["sign", "hadamard | clipping(1)", "concat", "unweighted_mean"])
@@ -142,8 +150,14 @@ def test_a_bound_that_float32_cannot_hold_is_refused(spec, bound):
         from_spec(spec.format(bound)).create("float32")
 
 
-def test_an_infinite_bound_is_allowed():
-    aggregators.zeroing_factory(math.inf, aggregators.clipping_factory(math.inf, SumFactory()))
+def test_an_infinite_bound_drops_only_what_is_not_finite():
+    clipping = aggregators.clipping_factory(math.inf, SumFactory())
+    process = aggregators.zeroing_factory(math.inf, clipping).create("float32")
+
+    _, total, measured = process.next(process.initialize(), [1e30, math.inf, 2e30])
+
+    assert total == pytest.approx(3e30)
+    assert (measured["zeroed_count"], measured["zeroing"]["clipped_count"]) == (1, 0)
 
 
 def test_the_private_preset_says_where_the_count_can_be_set():

@@ -1,5 +1,7 @@
 import functools
 import math
+import pathlib
+import runpy
 
 import dp_accounting
 import jax.numpy as jnp
@@ -218,20 +220,20 @@ def test_privacy_over_weights_is_refused():
 
 def model_with_state(initial, update):
     def loss(weights, batch, mask, key):
-        return learning.ModelOutput(batch["x"] * weights.trainable, None, update(batch, key))
+        return learning.ModelOutput(batch["x"] * weights.trainable, None, update(batch, mask))
 
     return learning.Model(lambda key: learning.ModelWeights(jnp.zeros(()), initial), loss)
 
 
 def test_state_that_would_bypass_the_noise_is_refused():
-    model = model_with_state(jnp.zeros(()), lambda batch, key: batch["x"].mean())
+    model = model_with_state(jnp.zeros(()), lambda batch, mask: batch["x"].mean(where=mask))
 
     with pytest.raises(ValueError, match="non-trainable state"):
         simulate(fed_avg(fixed(1, 2, 1), model), rounds=1, delta=None)
 
 
 def test_frozen_weights_are_no_leak():
-    model = model_with_state(jnp.ones(3), lambda batch, key: None)
+    model = model_with_state(jnp.ones(3), lambda batch, mask: None)
 
     assert simulate(fed_avg(fixed(1, 2, 1), model), rounds=1).history[0]["epsilon"] < math.inf
 
@@ -254,3 +256,102 @@ def test_client_work_that_goes_around_the_aggregator_gets_no_epsilon(leak):
 
     with pytest.raises(ValueError, match="`federated_mean` outside the aggregator"):
         simulate(process, rounds=1)
+
+
+def hidden(factory):
+    """A factory that shows nothing of `factory` among its attributes."""
+
+    class Hidden(aggregators.AggregationFactory):
+        is_weighted = factory.is_weighted
+
+        def create(self, *types):
+            return factory.create(*types)
+
+    return Hidden()
+
+
+def test_a_mechanism_in_a_closure_is_treated_as_any_other():
+    private = hidden(fixed(2, 8, 1))
+    model = model_with_state(jnp.zeros(()), lambda batch, mask: batch["x"].mean(where=mask))
+
+    with pytest.warns(RuntimeWarning, match="divides by its `clients_per_round`, 8"):
+        run = simulate(fed_avg(private), rounds=17)
+
+    assert run.history[-1]["epsilon"] == pytest.approx(poisson_epsilon(17), rel=1e-4)
+    assert 0 in run.history.column("train/num_examples").values()
+    assert not any(run.history.column("skipped").values())
+    with pytest.raises(ValueError, match="non-trainable state"):
+        simulate(fed_avg(private, model), rounds=1, delta=None)
+    with pytest.raises(ValueError, match="private aggregator cannot be weighted"):
+        fed_avg(hidden(aggregators.MeanFactory(private)))
+    for algorithm in (learning.scaffold, learning.fed_nova):
+        with pytest.raises(ValueError, match="around the private aggregator"):
+            simulate(algorithm(MODEL, optax.sgd(1.0), aggregator=private), rounds=1, delta=None)
+
+
+def test_a_noisy_bound_alone_does_not_make_a_round_private():
+    bound = aggregators.PrivateQuantileEstimationProcess.gaussian(
+        1, 0.5, 1, below_estimate_stddev=1, clients_per_round=2
+    )
+    process = fed_avg(aggregators.clipping_factory(bound, aggregators.MeanFactory()))
+
+    with pytest.raises(ValueError, match=r"No epsilon holds.*`federated_sum` outside"):
+        simulate(process, rounds=1)
+
+
+def test_a_per_client_wrapper_keeps_the_inner_epsilon():
+    def halve(process, state, value):
+        return process.next(state, value * 0.5)
+
+    process = fed_avg(aggregators.wrap(fixed(2, 2, 1), halve, per_client=True))
+
+    run = simulate(process, rounds=1)
+
+    assert run.history[-1]["epsilon"] == pytest.approx(poisson_epsilon(1), rel=1e-4)
+    with pytest.raises(ValueError, match="declare that with `per_client=True`"):
+        simulate(fed_avg(aggregators.wrap(fixed(2, 2, 1), halve)), rounds=1)
+
+
+def counting(keeps_the_exact_count):
+    """A process that is no learning algorithm: it adds up noisy means of the clients' sizes."""
+    mean = fixed(2, 2, 1).create("float32")
+
+    @fc.federated_computation
+    def initialize():
+        return fc.federated_zip((mean.initialize(), fc.federated_value(0.0, fc.SERVER)))
+
+    @fc.federated_computation(initialize.type_signature.result, fc.type_of(DATA.cohort([0])))
+    def step(state, cohort):
+        sizes = fc.federated_map(lambda rows: jnp.float32(rows.length), cohort)
+        noisy, exact = mean.next(state[0], sizes), fc.federated_sum(sizes)
+        total = state[1] + (exact if keeps_the_exact_count else noisy.result)
+        return fc.federated_zip((noisy.state, total)), {"examples": exact, "total": total}
+
+    return fc.IterativeProcess(initialize, step)
+
+
+def test_any_process_is_accounted_by_its_graph():
+    run = simulate(counting(keeps_the_exact_count=False), rounds=1)
+
+    assert run.history[-1]["epsilon"] == pytest.approx(poisson_epsilon(1), rel=1e-4)
+    assert "exact measurements (examples)" in run.privacy
+    with pytest.raises(ValueError, match=r"`federated_sum` outside.*into `state\.1`"):
+        simulate(counting(keeps_the_exact_count=True), rounds=1)
+
+
+def test_the_examples_laplace_mechanism_gets_the_epsilon_and_adds_the_noise_that_it_declares():
+    example = runpy.run_path(
+        str(pathlib.Path(__file__).parents[2] / "examples/laplace_mechanism.py")
+    )
+    process = example["LaplaceFactory"](2.0, 4, 0.5).create("float32[20000]")
+    value = np.zeros(20_000, np.float32)
+
+    run = example["main"]()
+    alone, with_one = (process.next(process.initialize(), [x]).result for x in (value, value + 1))
+
+    # Each round has a pure epsilon of 1/2, which sampling at 0.1 amplifies. So small a delta
+    # takes next to nothing off the sum of five.
+    assert run.history[-1]["epsilon"] == pytest.approx(5 * math.log1p(0.1 * math.expm1(0.5)), 2e-3)
+    assert "as declared by LaplaceFactory" in run.privacy
+    assert np.abs(alone).mean() == pytest.approx(2.0 * 0.5 / 4, rel=0.03)
+    assert np.abs(with_one - alone).sum() == pytest.approx(0.5 / 4, rel=0.01)

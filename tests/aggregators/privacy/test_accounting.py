@@ -105,6 +105,26 @@ def test_calibrated_noise_meets_the_budget_and_less_noise_does_not(target, sampl
     assert epsilon(noise_multiplier=0.999 * noise, **run) > target
 
 
+@pytest.mark.parametrize(
+    ("noise", "rate", "rounds"), [(1e6, 1, 10**12), (2, 1, 10**6), (5000, 0.1, 2 * 10**9)]
+)
+def test_a_run_too_long_for_pld_gets_a_true_bound_or_a_refusal(noise, rate, rounds):
+    run = {"noise_multiplier": noise, "sampling_rate": rate, "delta": 1e-5}
+    # The rounds add up to one Gaussian query: exactly, or with sampling by the central limit.
+    exact = gaussian_epsilon(noise / (rate * rounds**0.5), 1e-5)
+
+    assert exact <= epsilon(rounds=rounds, **run) <= 1.15 * exact
+    with pytest.raises(ValueError, match="PLD has no answer"):
+        epsilon(rounds=rounds, method="pld", **run)
+
+
+def test_noise_for_billions_of_rounds_is_calibrated_by_rdp(caplog):
+    noise = calibrate_noise(epsilon=8, sampling_rate=0.1, rounds=2 * 10**9, delta=1e-5)
+
+    assert 7 < gaussian_epsilon(noise / (0.1 * 2e9**0.5), 1e-5) < 8
+    assert not caplog.records
+
+
 def test_a_budget_that_no_noise_meets_is_an_error():
     with pytest.raises(ValueError, match="No noise multiplier"):
         calibrate_noise(epsilon=1e-6, sampling_rate=1, rounds=100, delta=1e-10)
@@ -117,6 +137,7 @@ def test_a_budget_that_no_noise_meets_is_an_error():
         ({"sampling_rate": 0}, "`sampling_rate`"),
         ({"sampling_rate": 50}, "`sampling_rate`"),
         ({"rounds": -1}, "`rounds`"),
+        ({"rounds": 10**400}, "`rounds` must be at most"),
         ({"delta": 1e-16, "method": "pld"}, "PLD has no answer"),
         ({"delta": 0}, "`delta`"),
         ({"delta": 1}, "`delta`"),
