@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
     text = "Run the same command once in each process."
     flag = commands.choices["train"].add_argument_group("several hosts", text).add_argument
-    flag("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    flag("--coordinator", type=str, metavar="HOST:PORT", help="where process 0 listens")
     flag("--num-processes", type=count(10**5), help="how many there are")
     flag("--process-id", type=integer(), help="this one, from 0")
     return parser

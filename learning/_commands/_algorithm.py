@@ -112,7 +112,7 @@ def add_round_flags(parser: argparse.ArgumentParser, seed_text: str) -> Callable
     text = "the chance that a sampled client does not report"
     flag("--client-dropout", default=0.0, type=fraction, help=text)
     text = "a stack such as 'clipping(1) | mean', or FILE.py:NAME (default: mean)"
-    flag("--aggregator", metavar="SPEC", help=text)
+    flag("--aggregator", type=str, metavar="SPEC", help=text)
     flag("--seed", default=0, type=seed, help=f"{seed_text} (default: 0)")
     return flag
 

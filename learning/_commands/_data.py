@@ -48,7 +48,7 @@ def _delimiter(text: str) -> str:
     return "\t" if text in ("tab", r"\t") else text
 
 
-_ONE, _MANY = {"metavar": "NAME"}, {"type": _names, "metavar": "A,B"}
+_ONE, _MANY = {"type": str, "metavar": "NAME"}, {"type": _names, "metavar": "A,B"}
 # Each is the keyword of `load` with the same name.
 _READING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "split": ("the split to read (default: train, or the only one)", _ONE),
@@ -61,7 +61,7 @@ _READING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "drop_missing": ("leave out rows that lack a value", {"action": "store_true"}),
     "column_names": ("the columns of a file without a header", _MANY),
     "delimiter": ("between cells (default: , ; | or tab)", {"type": _delimiter, "metavar": "C"}),
-    "decimal": ("the decimal mark (default: as the numbers show)", {"metavar": "C"}),
+    "decimal": ("the decimal mark (default: as the numbers show)", {"type": str, "metavar": "C"}),
     "encoding": ("of a text file (default: utf-8)", _ONE),
     "skip_rows": ("lines above the header", {"type": integer()}),
 }
@@ -69,16 +69,16 @@ _READING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def add_data_flags(parser: argparse.ArgumentParser) -> None:
     flag, source = parser.add_argument_group("data").add_argument, "NAME_OR_PATH"
-    flag("--data", default="digits", metavar=source, help="what to train on (default: digits)")
-    flag("--test-data", metavar=source, help="test on this, and not on a split of --data")
-    flag("--test-split", metavar="NAME", help="the split to test on (default: test)")
+    flag("--data", default="digits", type=str, metavar=source, help="to train on (default: digits)")
+    flag("--test-data", type=str, metavar=source, help="test on this, and not on --data")
+    flag("--test-split", type=str, metavar="NAME", help="the split to test on (default: test)")
     flag("--test-fraction", type=share, help="to hold out if there is no test split (default: 0.2)")
     flag("--input-shape", type=_shape, metavar="H,W", help="reshape flat examples, as to 28,28")
     _add_source_flags(parser)
 
 
 def add_inspect_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a name, a file or a folder")
+    parser.add_argument("path", type=str, metavar="PATH", help="a name, a file or a folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--seed", default=0, type=seed, help="of a partition")
     _add_source_flags(parser)

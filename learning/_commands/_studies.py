@@ -35,6 +35,8 @@ def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
     flag = _algorithm.add_round_flags(parser, "the first seed, which also splits the data")
     flag("--seeds", default=3, type=count(_MAX_SEEDS), help="runs of each pair (default: 3)")
     flag = parser.add_argument_group("output").add_argument
+    text = "a folder for checkpoints; repeat the command to resume, or to add rounds or seeds"
+    flag("--out", type=Path, metavar="DIR", help=text)
     flag("--json", action="store_true", help="print the result as one JSON object")
 
 
@@ -64,6 +66,7 @@ def sweep(settings: argparse.Namespace) -> None:
         sampling=settings.sampling,
         client_dropout=settings.client_dropout,
         eval_data=test,
+        checkpoint_dir=None if settings.out is None else check_folder("--out", settings.out),
         progress=not settings.json,
     )
     diverged = [run.settings for run in runs if not run.is_finite]
@@ -83,7 +86,12 @@ def sweep(settings: argparse.Namespace) -> None:
 
 
 def add_compare_flags(parser: argparse.ArgumentParser) -> None:
-    many: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "[LABEL=]SPEC"}
+    many: dict[str, Any] = {
+        "nargs": "+",
+        "action": "extend",
+        "type": str,
+        "metavar": "[LABEL=]SPEC",
+    }
     flag = parser.add_argument_group("grid").add_argument
     specs = ", ".join(DEFAULT_AGGREGATORS.values())
     text = f"stacks such as 'clipping(1) | mean', or FILE.py:NAME (default: {specs})"
@@ -93,7 +101,7 @@ def add_compare_flags(parser: argparse.ArgumentParser) -> None:
 
     flag = parser.add_argument_group("runs").add_argument
     flag("--attackers", type=fraction, help=f"the clients that attack (default: {_ATTACKERS})")
-    flag("--attacker-ids", nargs="+", metavar="ID", help="or these clients, by their ids")
+    flag("--attacker-ids", nargs="+", type=str, metavar="ID", help="or these clients, by their ids")
     flag("--seeds", default=3, type=count(_MAX_SEEDS), help="runs in each cell (default: 3)")
     flag("--seed", default=0, type=seed, help="the first seed, which also splits the data")
     text = f"rounds in each run (default: {ROUNDS}, or 1 with --quick)"
@@ -148,10 +156,8 @@ def compare(settings: argparse.Namespace) -> None:
     else:
         print_lines(comparison)
         if settings.out is not None:
-            saved = f" {reused} of {len(runs)} runs had been saved there." * bool(reused)
-            print_lines(
-                f"\nWrote results.csv, report.html and heat-map.svg in {settings.out}.{saved}"
-            )
+            saved = f" {reused} of {len(runs)} runs had been saved there." if reused else ""
+            print_lines(f"\nWrote results.csv and report.html in {settings.out}.{saved}")
     if all(outcome["status"] == "failed" for outcome in runs):
         raise ValueError(f"Every run failed. The first: {runs[0]['message']}")
 

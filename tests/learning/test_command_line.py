@@ -45,6 +45,13 @@ def test_with_no_flags_it_learns_the_digits(tmp_path):
     assert result["seconds"] > 0 and not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("command", ["train", "sweep", "compare", "inspect"])
+def test_each_command_has_help(command, capsys):
+    status, out, _ = call([command, "--help"], capsys)
+
+    assert status == 0 and "--clients count" in out
+
+
 def read_history(folder):
     return list(csv.DictReader((folder / "history.csv").read_text().splitlines()))
 
@@ -237,6 +244,18 @@ def test_a_sweep_gives_the_runs_of_train_and_the_best_rates(tmp_path, capsys):
     assert runs[0.5, 4] == pytest.approx(alone["eval"]["loss"], rel=1e-4)
     best = min((1e-6, 0.5), key=lambda rate: runs[rate, 3] + runs[rate, 4])
     assert result["best"] == {"client_lr": best, "server_lr": 1}
+
+
+def test_a_sweep_goes_on_from_its_folder(tmp_path, capsys):
+    (tmp_path / "data").mkdir()
+    flags = ["sweep", *two_sites(tmp_path / "data"), "--seeds", 1, "--client-lr", 0.1, 1, "--json"]
+    saving = [*flags, "--out", tmp_path / "sweep"]
+    call([*saving, "--rounds", 2], capsys)
+
+    resumed, unbroken = (json.loads(call(x, capsys)[1])["runs"] for x in (saving, flags))
+
+    assert resumed == unbroken
+    assert "already done 3 rounds" in call([*saving, "--rounds", 2], capsys)[2]
 
 
 def regression(folder, columns, scale=1.0, noise=0.1):
