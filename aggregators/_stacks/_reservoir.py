@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from chex import ArrayTree
 
 import fedjax_core as fc
-from fedjax_core._util._checks import check_count, check_flags
+from fedjax_core._util._checks import check_flags, check_integer
 
 from .._factory import AggregationFactory, Output, build_process, factory_class, input_types
 from .._seeds import check_seed, server_key, split_key
@@ -24,7 +24,7 @@ class UnweightedReservoirSamplingFactory(AggregationFactory):
     count, for each leaf, the clients whose leaf holds NaN or Inf, whether sampled or not.
 
     Attributes:
-      sample_size: At least 1.
+      sample_size: From 1 to 2**24.
       return_sampling_metadata: Makes the result two sequences, `client_ids` and `samples`.
       seed: Fixes the samples. By default they come from fresh entropy.
     """
@@ -34,7 +34,7 @@ class UnweightedReservoirSamplingFactory(AggregationFactory):
     seed: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_count(sample_size=self.sample_size)
+        check_integer("sample_size", self.sample_size, 1, 2**24)
         check_flags(return_sampling_metadata=self.return_sampling_metadata)
         check_seed(self.seed)
 

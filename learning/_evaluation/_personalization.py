@@ -15,12 +15,11 @@ from fedjax_core._util._checks import check_instance, check_integer, check_optim
 from fedjax_core._util._tracebacks import user_frames
 from fedjax_core._util._trees import all_finite
 
-from .._round._local_training import Trainer
+from .._round import Client
 from ..data import FederatedDataset, split_examples
 from ..models._model import Model, ModelWeights, as_weights
 from ._client_metrics import ClientMetrics, gather, on_host
-from ._measuring import TracedModel, checked_seed, server_key
-from ._pieces import batch_size_for, short_sizes
+from ._evaluate import TracedModel, batch_size_for, checked_seed, server_key, short_sizes
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -72,14 +71,23 @@ def evaluate_personalization(
     check_optimizer("optimizer", optimizer)
     train, test = _split(data, test_fraction, test_data, seed)
     batch_size = batch_size_for(train, check_integer("batch_size", batch_size, 1))
-    trainer = Trainer(model, batch_size, epochs, local_steps, shuffle)
+    client = Client(
+        model,
+        None,
+        None,
+        None,
+        batch_size=batch_size,
+        epochs=epochs,
+        local_steps=local_steps,
+        shuffle=shuffle,
+    )
     size, cohort_type = batch_size_for(test, None, model), fc.type_of(test.cohort([], capacity=1))
     traced = TracedModel(model, cohort_type, size, short_sizes(test, size))
     measure = traced.client_sums
 
     def fine_tune(start: ModelWeights, train: fc.Sequence, test: fc.Sequence, key: Array) -> Any:
         train_key, test_key = jax.random.split(key)
-        tuned = trainer.train(optimizer, start, train, train_key).weights(start)
+        tuned = client.replace(weights=start, data=train, key=train_key).train(optimizer).weights
         return measure(start, test, test_key), measure(tuned, test, test_key), all_finite(tuned)
 
     @fc.federated_computation(traced.weights_type, None, None, None)

@@ -1,8 +1,11 @@
 """What a model is to the algorithms."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
@@ -98,7 +101,8 @@ class Model:
         """This model with more metrics, in training and in evaluation.
 
         Each is a function `metric(predictions, batch)` that gives one value an example, or a pair
-        `(numerators, denominators)` of such. A classifier's predictions are its logits.
+        `(numerators, denominators)` of such. A classifier's predictions are its logits. A metric
+        that compares a batch's rows with each other does not see its padding.
         """
         for name, metric in metrics.items():
             if not callable(metric):
@@ -158,6 +162,9 @@ class Model:
         return output
 
 
+_latest_versions: weakref.WeakKeyDictionary[Model, dict[fc.Type, Any]] = weakref.WeakKeyDictionary()
+
+
 class ModelVersions:
     """The versions of a model's code that one learning process has traced.
 
@@ -167,29 +174,34 @@ class ModelVersions:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._recorded: list[tuple[Any, fc.Type, str | None]] = []
+        self._recorded: set[tuple[fc.Type, str | None]] = set()
 
-    def record(self, cohort_type: fc.Type, weights: Any = None) -> None:
-        """Call it whenever the round is traced. The shapes of its `weights` save a trace."""
-        weights = self._model._shapes if weights is None else weights
-        self._recorded.append((weights, cohort_type, self._version(weights, cohort_type)))
+    def record(self, cohort_type: fc.Type, shapes: Any = None) -> None:
+        """Call it whenever the round is traced. The `shapes` of the weights save a trace."""
+        # A new context leaves the federated computation, in which a model cannot be called.
+        version = contextvars.Context().run(self._version, cohort_type, shapes)
+        self._recorded.add((cohort_type, version))
+        latest = _latest_versions.setdefault(self._model, {})
+        if latest.get(cohort_type, version) != version:
+            jax.clear_caches()  # Parts that an earlier process has used hold the old traces.
+        latest[cohort_type] = version
 
     def forget_if_changed(self) -> bool:
-        """Whether the model now traces differently. If so, JAX's caches are cleared too."""
-        if all(self._version(*inputs) == version for *inputs, version in self._recorded):
+        """Whether the model now traces differently, so that the round must be rebuilt."""
+        if all(self._version(cohort_type) == version for cohort_type, version in self._recorded):
             return False
         self._recorded.clear()
-        jax.clear_caches()
         return True
 
-    def _version(self, weights: Any, cohort_type: fc.Type) -> str | None:
+    def _version(self, cohort_type: fc.Type, shapes: Any = None) -> str | None:
         def apply(*inputs: Any) -> ModelOutput:
             return self._model._apply(*inputs, training=True)._replace(predictions=None)
 
+        shapes = self._model._shapes if shapes is None else shapes
         for rows in (1, 2):  # One row is quickest, as it has no padding to keep out.
             # A user's algorithm need not call the loss on such a batch, so it may well fail.
             with contextlib.suppress(Exception):
-                inputs = abstract_inputs(weights, cohort_type, rows)
+                inputs = abstract_inputs(shapes, cohort_type, rows)
                 return digest(trace(apply, *inputs).closed).digest
         return None
 
@@ -214,6 +226,11 @@ def as_output(output: Any) -> ModelOutput:
 
 
 def _measuring(loss: Loss, metrics: Mapping[str, Metric]) -> Loss:
+    def added(predictions: Any, batch: Any) -> OrderedDict[str, Any]:
+        return OrderedDict((name, metric(predictions, batch)) for name, metric in metrics.items())
+
+    unpadded = without_padding(lambda _, rows: added(*rows))
+
     def measured(weights: Any, batch: Any, mask: Array, key: Array) -> ModelOutput:
         output = as_output(loss(weights, batch, mask, key))
         if output.predictions is None:
@@ -223,8 +240,10 @@ def _measuring(loss: Loss, metrics: Mapping[str, Metric]) -> Loss:
             )
         if taken := sorted(metrics.keys() & (output.metrics or {})):
             raise ValueError(f"The model already has a metric `{taken[0]}`. Use another name.")
-        added = {name: metric(output.predictions, batch) for name, metric in metrics.items()}
-        return output._replace(metrics={**(output.metrics or {}), **added})
+        rows = output.predictions, batch
+        has_rows = all(getattr(x, "shape", ())[:1] == mask.shape for x in jax.tree.leaves(rows))
+        new = unpadded(None, rows, mask) if has_rows else added(*rows)
+        return output._replace(metrics={**(output.metrics or {}), **new})
 
     return measured
 

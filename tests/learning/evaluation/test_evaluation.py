@@ -202,3 +202,35 @@ def recording_batch_sizes():
 
     sizes = []
     return learning.Model(MEAN.init, loss), sizes
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_metric_that_compares_rows_does_not_see_the_padding(one_device):
+    def spread(predictions, batch):
+        return (batch["y"] - batch["y"].mean()) ** 2
+
+    data = values(short=[0, 3, 6], full=[1] * 4)
+
+    metrics = learning.evaluate_clients(MEAN.with_metrics(spread=spread), 0.0, data, batch_size=4)
+
+    assert metrics.per_client["spread"] == {"full": 0, "short": (9 + 0 + 9) / 3}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_loss_that_mixes_rows_gets_a_warning_unless_it_reads_the_mask(one_device):
+    def centered(where):
+        def loss(w, batch, mask, key):
+            return (batch["y"] - batch["y"].mean(where=where(mask)) - w) ** 2
+
+        return learning.Model(MEAN.init, loss)
+
+    data = values(short=[0, 3, 6], full=[1] * 4)
+
+    assert learning.evaluate(centered(lambda mask: mask), 0.0, data)["loss"] == pytest.approx(
+        18 / 7
+    )
+    with pytest.warns(RuntimeWarning, match="never reads its `mask`"):
+        learning.evaluate(centered(lambda mask: None), 0.0, data)
+    process = learning.fed_avg(centered(lambda mask: None), optax.sgd(0.1))
+    with pytest.warns(RuntimeWarning, match="never reads its `mask`"):
+        process.next.specialize(process.initialize(), data.cohort(["short"]))

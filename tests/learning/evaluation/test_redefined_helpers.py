@@ -97,3 +97,42 @@ def test_models_that_differ_only_in_a_metrics_name_keep_their_own():
         )
 
     assert [list(learning.evaluate(named(name), 0.0, DATA))[1] for name in "uv"] == ["u", "v"]
+
+
+def simulated(process):
+    """The weight after a round, and the loss that evaluation reports."""
+    run = learning.simulate(
+        process, DATA, rounds=1, clients_per_round=2, eval_data=DATA, progress=False
+    )
+    return process.get_model_weights(run.state).trainable, run.history[0]["eval"]["loss"]
+
+
+@pytest.mark.parametrize("algorithm", [learning.fed_avg, learning.scaffold])
+def test_an_old_process_trains_and_evaluates_the_new_helper(algorithm):
+    notebook = Notebook()
+    process = algorithm(notebook.model, optax.sgd(1.0))
+    assert simulated(process) == (2, (1 + 1) / 4)
+
+    notebook.target = lambda y: 2 * y
+
+    assert simulated(process) == (4, (4 + 4) / 4)
+
+
+def test_a_process_that_was_only_stepped_by_hand_follows_the_new_helper():
+    notebook = Notebook()
+    process = learning.fed_avg(notebook.model, optax.sgd(1.0))
+    process.next(process.initialize(), DATA.cohort(["a", "b"]))
+
+    notebook.target = lambda y: 2 * y
+
+    assert simulated(process) == (4, (4 + 4) / 4)
+
+
+def test_a_second_run_of_an_unchanged_process_compiles_nothing():
+    process = learning.fed_avg(Notebook().model, optax.sgd(1.0))
+    simulated(process)
+
+    with Compilations() as compilations:
+        assert simulated(process) == (2, (1 + 1) / 4)
+
+    assert compilations.count == 0

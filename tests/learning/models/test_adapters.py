@@ -280,3 +280,19 @@ def test_an_adapted_models_predict_is_saved_for_any_batch_size(library, tmp_path
 
     expected = jax.jit(lambda x: natively(library, model.restore(weights), x))(x)
     np.testing.assert_allclose(fc.load(tmp_path / "predict.fc")(x), expected, rtol=1e-5)
+
+
+def test_a_module_may_skip_its_batch_norm_for_a_single_row():
+    class Guarded(nnx.Module):
+        def __init__(self, rngs):
+            self.norm = nnx.BatchNorm(1, momentum=0.5, rngs=rngs)
+
+        def __call__(self, x):
+            return self.norm(x) if len(x) > 1 else x
+
+    model = models.from_nnx(Guarded, loss=lambda outputs, batch: outputs[:, 0] ** 2)
+    process = learning.fed_avg(model, optax.sgd(0.0), batch_size=2, shuffle=False)
+
+    state, _ = process.next(process.initialize(), clients(a=[2, 6, 100]).cohort(["a"]))
+
+    np.testing.assert_allclose(moments(process.get_model_weights(state)), [4 / 2, (1 + 4) / 2])

@@ -21,7 +21,7 @@ from fedjax_core._util._checks import check_instance
 from fedjax_core._util._text import printable
 from fedjax_core._util._trees import all_finite, any_key
 
-from .._round._compose import LearningProcess
+from .._round import LearningProcess
 from ..data import FederatedDataset
 from ..data._storage import blocks
 from ..models._model import Model, ModelOutput, ModelWeights, as_weights
