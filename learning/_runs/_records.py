@@ -76,10 +76,6 @@ def blank_if_untrained(record: Record) -> Record:
     return record | {"train": record["train"] | dict.fromkeys(means, math.nan)}
 
 
-def as_shown(record: Record) -> Iterator[tuple[str, Any]]:
-    return flatten(blank_if_untrained(record))
-
-
 def csv_cell(value: Any) -> Any:
     """Numbers as they are, and text in a form that a spreadsheet does not run as a formula."""
     if not isinstance(value, str):

@@ -11,13 +11,13 @@ import math
 import re
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
 import fedjax_core as fc
 from fedjax_core._util._checks import check_between, check_integer
-from fedjax_core.aggregators import AggregationFactory, PrivacyAccountant
+from fedjax_core.aggregators import PrivacyAccountant
 
 from ..data import FederatedDataset
 from ..data._client_ids import as_id_array
@@ -73,7 +73,7 @@ class Sampler:
         raise NotImplementedError(f"{type(self).__name__} must define `sample(self, context)`.")
 
     def accountant(
-        self, aggregator: AggregationFactory, population: int, clients_per_round: Any
+        self, aggregator: Any, population: int, clients_per_round: Any
     ) -> PrivacyAccountant:
         """The privacy analysis that fits these cohorts. By default there is none.
 
@@ -108,17 +108,21 @@ class _Uniform(Sampler):
     """Draws so many distinct clients."""
 
     draws_ahead = True
+    _analysis: Literal["fixed", "poisson"] = "fixed"
 
     def sample(self, context: SamplingContext) -> np.ndarray:
-        ids, size = context.data.client_ids, context.clients_per_round
-        return ids[context.generator.choice(len(ids), size, replace=False)]
+        ids = context.data.client_ids
+        return ids[context.generator.choice(len(ids), self._size(context), replace=False)]
+
+    def _size(self, context: SamplingContext) -> int:
+        return context.clients_per_round
 
     def accountant(
-        self, aggregator: AggregationFactory, population: int, clients_per_round: int
+        self, aggregator: Any, population: int, clients_per_round: int
     ) -> PrivacyAccountant:
         rate = clients_per_round / population
         return PrivacyAccountant(
-            aggregator, sampling_rate=rate, sampling="fixed", population=population
+            aggregator, sampling_rate=rate, sampling=self._analysis, population=population
         )
 
     def check(self, data: FederatedDataset, clients_per_round: Any, rounds: int) -> None:
@@ -128,27 +132,15 @@ class _Uniform(Sampler):
         return "uniform"
 
 
-class _Poisson(Sampler):
+class _Poisson(_Uniform):
     """Lets each client join on its own, so that `clients_per_round` join on average."""
 
-    draws_ahead = True
+    _analysis = "poisson"
 
-    def sample(self, context: SamplingContext) -> np.ndarray:
-        ids, generator = context.data.client_ids, context.generator
+    def _size(self, context: SamplingContext) -> int:
         # A uniform subset of binomial size is a coin for each client, at the cohort's cost.
-        size = generator.binomial(len(ids), context.clients_per_round / len(ids))
-        return ids[generator.choice(len(ids), size, replace=False)]
-
-    def accountant(
-        self, aggregator: AggregationFactory, population: int, clients_per_round: int
-    ) -> PrivacyAccountant:
-        rate = clients_per_round / population
-        return PrivacyAccountant(
-            aggregator, sampling_rate=rate, sampling="poisson", population=population
-        )
-
-    def check(self, data: FederatedDataset, clients_per_round: Any, rounds: int) -> None:
-        _check_enough(self, clients_per_round, data.num_clients)
+        population = context.data.num_clients
+        return context.generator.binomial(population, context.clients_per_round / population)
 
     def capacity(self, size: int, population: int, clients_per_round: int) -> int:
         """One capacity serves almost every round. Dropping a client would break the analysis."""
@@ -183,9 +175,7 @@ class _SizeWeighted(Sampler):
         times = generator.exponential(size=len(others)) / data.sizes[others]
         return data.client_ids[np.concatenate([list(chosen), others[np.argsort(times)]])[:size]]
 
-    def accountant(
-        self, aggregator: AggregationFactory, population: int, clients_per_round: Any
-    ) -> PrivacyAccountant:
+    def accountant(self, aggregator: Any, population: int, clients_per_round: Any) -> NoReturn:
         raise _no_epsilon("a client's chance of being drawn depends on its data")
 
     def check(self, data: FederatedDataset, clients_per_round: Any, rounds: int) -> None:
@@ -214,9 +204,7 @@ class _Given(Sampler):
             return self._cohorts(context.round, context.generator)
         return self._cohorts[context.round - 1]
 
-    def accountant(
-        self, aggregator: AggregationFactory, population: int, clients_per_round: Any
-    ) -> PrivacyAccountant:
+    def accountant(self, aggregator: Any, population: int, clients_per_round: Any) -> NoReturn:
         raise _no_epsilon("nothing is known of how the given cohorts were chosen")
 
     def check(self, data: FederatedDataset, clients_per_round: Any, rounds: int) -> None:
@@ -375,7 +363,7 @@ class CohortSource:
     def check_rounds(self, rounds: int) -> None:
         self.sampler.check(self.data, self.clients_per_round, rounds)
 
-    def accountant(self, aggregator: AggregationFactory) -> PrivacyAccountant:
+    def accountant(self, aggregator: Any) -> PrivacyAccountant:
         """The sampler's analysis. From now on, a cohort that names a client twice is refused.
 
         Clients drop out whatever their data, and then count as zeros, so the analysis of those

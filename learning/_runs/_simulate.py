@@ -91,7 +91,7 @@ def simulate(
         or as a function of the round (from 1) and a NumPy generator that is seeded for it.
       client_dropout: The chance that a sampled client does not report, and counts in nothing.
       seed: Fixes the initial weights, the cohorts and all other randomness. If the process's
-        `initialize` takes no seed, any seed but 0 replaces the keys in its state by `fc.reseed`.
+        `initialize` takes no seed, `fc.reseed` replaces the keys in its state.
       eval_data: What to measure after the last round: a data set for the model, a function of the
         state that gives numbers by name, or a dict of such data sets and functions.
       eval_every: Also evaluates after every so many rounds. With `keep_best` on an evaluation it
@@ -183,9 +183,12 @@ def simulate(
             run = drive(plan)
         first_state = initialize if initial_state is None else lambda: initial_state
         initial_loss = functools.partial(_initial_loss, plan, run, first_state)
-        for problem in problems(run.history, advice, initial_loss):
-            if problem != shown.warning:
-                warnings.warn(problem, RuntimeWarning, stacklevel=3)
+        found = list(problems(run.history, advice, initial_loss))
+    if not found and not run.is_finite:
+        found.append(f"The trained weights are not finite. {advice.training}")
+    for problem in found:
+        if problem != shown.warning:
+            warnings.warn(problem, RuntimeWarning, stacklevel=3)
     if run.privacy and initial_state is not None:
         return dataclasses.replace(run, privacy=f"{run.privacy}\n{_GIVEN_STATE}")
     return run
@@ -216,8 +219,8 @@ def _check_folder(name: str, folder: Any) -> Any:
 def _seeded_initialize(process: Any, seed: int) -> Callable[[], Any]:
     if not isinstance(process.initialize, fc.Computation) and takes(process.initialize, 1):
         return lambda: process.initialize(seed)
-    # Seed 0 leaves the process its own keys, so that a default run equals a loop by hand.
-    return lambda: fc.reseed(process.initialize(), seed) if seed else process.initialize()
+    # An aggregator without a seed has new keys whenever it is built, and no run could be repeated.
+    return lambda: fc.reseed(process.initialize(), seed)
 
 
 def _given_state(process: Any, given: Any, fresh: Any, is_accounted: bool) -> Any:

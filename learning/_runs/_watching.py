@@ -98,11 +98,11 @@ class Evaluation:
         # A function may keep or return a part of the state, whose arrays the next round reuses.
         own = copy_of(state) if len(self._evaluators) < len(self.named) else None
         metrics = {}
-        for name, function in self.named.items():
-            if name in self._evaluators:
+        for name, given in self.named.items():
+            if isinstance(given, FederatedDataset):
                 metrics[name] = self._evaluators[name](self._process.get_model_weights(state))
                 continue
-            metrics[name] = copy.copy(function(own))  # It may fill the same dict again.
+            metrics[name] = copy.copy(given(own))  # It may fill the same dict again.
             if metrics[name] is None:
                 raise TypeError(f"`{argument_name(name)}` must give numbers by name, not None.")
         return metrics.get("", metrics)

@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import zipfile
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +20,8 @@ from run_support import MODEL, TRAIN, assert_same_run, bits, contents, plain, si
 import fedjax_core as fc
 from fedjax_core import aggregators, learning
 
-KEPT = pathlib.Path(__file__).parent / "version_1"
-THIRD, FOURTH = "checkpoint-00000003.fc", "checkpoint-00000004.fc"
+HERE = pathlib.Path(__file__).parent
+SECOND, THIRD, FOURTH = (f"checkpoint-{number:08}.fc" for number in (2, 3, 4))
 
 
 @pytest.fixture(scope="module")
@@ -239,19 +240,98 @@ def test_a_users_own_containers_and_metrics_come_back(tmp_path):
     assert type(learning.load_weights(tmp_path, model).trainable) is Pair
 
 
-@pytest.mark.filterwarnings("ignore:Resuming the checkpoint")
-def test_a_file_of_format_version_1_loads_and_resumes(tmp_path):
-    """It holds two rounds of FedAvg, at rate 0.25, on one client whose loss is `(w - 1) ** 2`."""
-    shutil.copy(KEPT / "checkpoint-00000002.fc", tmp_path)
+def stored_run(rounds, folder, rate=0.25, **settings):
+    """FedAvg on one client whose loss is `(w - 1) ** 2`. The stored files hold two rounds of it."""
     model = learning.Model(lambda key: jnp.zeros(()), lambda w, batch, *_: (w - batch["y"]) ** 2)
     data = learning.data.FederatedDataset.from_arrays({"y": [1.0]}, [0])
-    process = learning.fed_avg(model, optax.sgd(0.25), shuffle=False)
+    process = learning.fed_avg(model, optax.sgd(rate), shuffle=False)
+    settings = {"sampling": [[0]] * 3, "checkpoint_dir": folder} | settings
+    return simulate(rounds, process, data, **settings)
+
+
+@pytest.mark.filterwarnings("ignore:Resuming the checkpoint")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_file_of_each_format_loads_and_resumes(tmp_path, version):
+    shutil.copy(HERE / f"version_{version}" / SECOND, tmp_path)
+    best = {"keep_best": ("train/loss", "max")} if version > 1 else {}
 
     assert learning.load_weights(tmp_path).trainable == 0.75
-    run = simulate(3, process, data, sampling=[[0]] * 3, checkpoint_dir=tmp_path)
+    run = stored_run(3, tmp_path, **best)
 
     assert run.history["train/loss"] == {1: 1, 2: 0.25, 3: 0.0625}
-    assert process.get_model_weights(run.state).trainable == 0.875
+    assert run.state["model_weights"].trainable == 0.875
+    assert run.cohorts == [[0]] * 3
+    assert list(contents(tmp_path)) == [SECOND, THIRD]
+    assert not best or (run.best.round, run.best.weights.trainable) == (1, 0.5)
+
+
+@pytest.mark.filterwarnings("ignore:Resuming the checkpoint")
+def test_a_file_of_version_1_takes_allowed_changes(tmp_path):
+    shutil.copy(HERE / "version_1" / SECOND, tmp_path)
+    changed = {"rate": 0.5, "sampling": [[0, 0]] * 3}
+
+    stored_run(3, tmp_path, allow_changes=True, **changed)
+    run = stored_run(3, tmp_path, **changed)
+
+    assert run.state["model_weights"].trainable == 1
+    assert run.cohorts == [None, None, [0, 0]]  # That version has only a digest of its cohorts.
+
+
+def rewrite(path, header=(), **entries):
+    content = fc.load(path)
+    text = json.dumps(json.loads(content["header"].tobytes()) | dict(header)).encode()
+    fc.save(content | entries | {"header": np.frombuffer(text, np.uint8)}, path)
+
+
+def packed(text):
+    return np.frombuffer(zlib.compress(text), np.uint8)
+
+
+CRAFTED = {
+    "a name that is a path": {"header": {"name": "../../elsewhere"}},
+    "too many rounds": {"header": {"round": 10**15}},
+    "a version that is text": {"header": {"version": "\x1b[2J"}},
+    "changes that are no changes": {"header": {"changes": [7]}},
+    "a best round that never ran": {"header": {"best": {"metric": "a", "mode": "min", "round": 9}}},
+    "no history": {"history": np.zeros(9, np.uint8)},
+    "text in the history": {
+        "history": packed(b"".join(b'{"round":%d,"a":"text"}\n' % n for n in range(1, 5)))
+    },
+    "a client who is not there": {"cohort_members": np.full(8, 99, np.uint32)},
+    "too few arrays": {"state": []},
+}
+
+
+@pytest.mark.parametrize("fault", CRAFTED)
+def test_a_checkpoint_with_impossible_contents_counts_as_damaged(folder, fault):
+    rewrite(folder / FOURTH, **CRAFTED[fault])
+
+    with pytest.raises(ValueError, match="it is not a checkpoint") as caught:
+        learning.load_weights(folder / FOURTH)
+
+    assert str(caught.value).isprintable()
+
+
+def test_a_history_that_unpacks_far_beyond_its_size_is_refused(folder):
+    packer = zlib.compressobj(strategy=zlib.Z_RLE)
+    bomb = b"".join(packer.compress(bytes(2**20)) for _ in range(257)) + packer.flush()
+    rewrite(folder / FOURTH, history=np.frombuffer(bomb, np.uint8))
+
+    with pytest.raises(ValueError, match="unpacks to far more than its size"):
+        learning.load_weights(folder / FOURTH)
+
+
+def test_text_in_a_header_reaches_the_terminal_as_text(folder):
+    escape = "\x1b[2J"
+    identity = json.loads(fc.load(folder / FOURTH)["header"].tobytes())["identity"]
+    rewrite(folder / FOURTH, {"weights": {escape: escape}, "changes": [[1, escape, True]]})
+
+    assert simulate(4, checkpoint_dir=folder).changes == {1: [r"\x1b[2J"]}
+    with pytest.raises(ValueError, match=r"`\\x1b\[2J` was \\x1b"):
+        learning.load_weights(folder, MODEL)
+    rewrite(folder / FOURTH, {"identity": identity | {"train": escape}})
+    with pytest.raises(ValueError, match=r"data set was \\x1b"):
+        simulate(5, checkpoint_dir=folder)
 
 
 def test_a_bad_folder_is_named_before_training():

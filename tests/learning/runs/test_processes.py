@@ -13,7 +13,7 @@ import pytest
 from run_support import TRAIN, assert_same_run, bits, simulate
 
 import fedjax_core as fc
-from fedjax_core import learning
+from fedjax_core import aggregators, learning
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -122,10 +122,37 @@ def test_the_keys_of_a_process_that_takes_no_seed_follow_the_runs():
     )
     process = fc.IterativeProcess(initialize, keep)
 
-    own, one, again, two = (bits(simulate(1, process, seed=s).state) for s in (0, 1, 1, 2))
+    zero, one, again = (bits(simulate(1, process, seed=seed).state) for seed in (0, 1, 1))
 
-    assert own == bits(jax.random.key(7))
-    assert own != one == again != two
+    assert zero != one == again
+    assert bits(simulate(1, process, initial_state=initialize()).state) == bits(jax.random.key(7))
+
+
+def test_a_private_process_that_is_built_anew_resumes_with_its_noise_and_epsilon(tmp_path):
+    def noisy_total():
+        factory = aggregators.DifferentiallyPrivateFactory.gaussian_fixed(2.0, 2, clip=4.0)
+        mean = factory.create("float32")
+
+        @fc.federated_computation
+        def initialize():
+            return fc.federated_zip((fc.federated_value(0.0, fc.SERVER), mean.initialize()))
+
+        @fc.federated_computation(initialize.type_signature.result, COHORT)
+        def add(state, cohort):
+            out = mean.next(state[1], fc.federated_map(lambda rows: 1.0 * rows.length, cohort))
+            return fc.federated_zip((state[0] + out.result, out.state)), {"mean": out.result}
+
+        return fc.IterativeProcess(initialize, add)
+
+    private = {"sampling": "poisson", "delta": 1e-5}
+    for rounds in (1, 3):
+        run = simulate(rounds, noisy_total(), checkpoint_dir=tmp_path, **private)
+
+    assert_same_run(run, simulate(3, noisy_total(), **private))
+    spent = aggregators.epsilon(noise_multiplier=2, sampling_rate=0.4, rounds=3, delta=1e-5)
+    assert run.history[-1]["epsilon"] == spent
+    with pytest.raises(ValueError, match=r"No epsilon holds|private"):
+        simulate(1, counter(), **private)
 
 
 def test_an_initial_state_takes_the_type_that_the_process_declares():
