@@ -12,20 +12,25 @@ from jax import lax
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
+import fedjax_core as fc
 from fedjax_core._xla._cpu import rewrite_for_cpu
 from fedjax_core._xla._gpu import rewrite_for_lanes
+from fedjax_core._xla._jaxprs import trace
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 
+pytestmark = pytest.mark.usefixtures("one_device")
+
 
 def rewritten(function):
-    def call(*args):
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        closed = rewrite_for_cpu(closed)
-        results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    """A computation is rewritten when it is compiled."""
+    computation = fc.local_computation(lambda arguments: function(*arguments))
+    return lambda *args: computation(args)
 
-    return call
+
+def rewritten_directly(function):
+    """For arguments that no computation takes."""
+    return lambda *args: trace(function, *args).rewritten(rewrite_for_cpu)(*args)
 
 
 def has_slow_operations(lowered):
@@ -342,7 +347,7 @@ def test_symbolic_shapes_can_be_exported():
     gradient = jax.grad(lambda x: max_pool(conv(x, w)).sum())
     any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4, 4, 2"), x.dtype)
 
-    exported = jax.export.export(jax.jit(rewritten(gradient)))(any_batch)
+    exported = jax.export.export(jax.jit(rewritten_directly(gradient)))(any_batch)
 
     np.testing.assert_array_equal(exported.call(x), jax.jit(gradient)(x))
 
@@ -353,7 +358,7 @@ def test_explicitly_sharded_images_are_allowed():
     expected = jax.jit(conv)(x, w)
 
     with jax.set_mesh(mesh):
-        got = jax.jit(rewritten(conv))(jax.device_put(x, P("batch")), w)
+        got = jax.jit(rewritten_directly(conv))(jax.device_put(x, P("batch")), w)
 
     np.testing.assert_array_equal(got, expected)
 
@@ -419,11 +424,11 @@ def with_own_gradients(function):
 
 
 def in_lanes(function):
+    """The executor does this only on a GPU."""
+
     def call(*args):
-        one_lane = [x[0] for x in args]
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*one_lane)
-        run = functools.partial(jax.core.eval_jaxpr, rewrite_for_lanes(closed).jaxpr, closed.consts)
-        return jax.tree.unflatten(jax.tree.structure(shapes), jax.vmap(run)(*args))
+        traced = trace(function, *(x[0] for x in args)).rewritten(rewrite_for_lanes)
+        return jax.vmap(lambda *lane: traced(*lane))(*args)
 
     return call
 

@@ -1,6 +1,11 @@
+import os
+import sys
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import proclimits
 import pytest
 
 import fedjax_core as fc
@@ -103,6 +108,42 @@ def test_a_chunk_that_cannot_fit_is_refused_with_what_to_change():
     refused = pytest.raises(MemoryError, match=r"needs [\d,.]+ GiB.*chunk_size")
     with fc.Executor(chunk_size=2**13, devices=1), refused:
         total(fc.ClientValues(np.ones(2**13, np.float32)))
+
+
+def test_a_program_must_fit_in_the_memory_of_its_container(monkeypatch):
+    monkeypatch.setattr(proclimits, "get_memory_budget", lambda: types.SimpleNamespace(limit=2**20))
+    assert fc.device_memory() == 2**20
+    with pytest.raises(MemoryError, match="chunk_size"):
+        fc.local_computation(lambda x: jnp.full(2**19, x))(1.0)
+
+
+@pytest.mark.parametrize(("quota", "expected"), [(None, 6), (0.5, 1), (2.5, 3), (48.0, 6)])
+def test_the_cores_in_use_follow_the_affinity_and_the_quota(quota, expected, monkeypatch):
+    settings = {}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(6)), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64 if sys.platform == "linux" else 6)
+    monkeypatch.setattr(proclimits, "get_cpu_limit", lambda: quota)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    fc.use_cpu_cores()
+    assert settings == {"jax_num_cpu_devices": expected}
+
+
+def test_work_in_a_loop_that_nothing_reads_is_not_compiled():
+    def work(rows, key):
+        def step(total, x):
+            jax.random.uniform(jax.random.fold_in(unused, x.astype(int)))
+            return total + x
+
+        unused = jax.random.fold_in(key, 1)
+        return rows.reduce(0.0, step)
+
+    @fc.federated_computation
+    def total(rows, key):
+        return fc.federated_sum(fc.federated_map(work, (rows, fc.federated_split_key(key))))
+
+    arguments = ragged([3, 1]), jax.random.key(0)
+    assert "threefry" not in jax.jit(total).lower(*arguments).as_text()
+    assert total(*arguments) == 0 + 1 + 2 + 3
 
 
 def test_the_gradient_of_a_layer_with_few_outputs_is_right(executor):

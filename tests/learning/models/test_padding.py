@@ -275,6 +275,31 @@ def test_rounds_on_many_deeper_random_models_equal_a_plain_loop(seed):
     check_random_rounds(seed, size=2 + seed % 5, depth=3)
 
 
+def trace_own_loss(loss):
+    model = learning.Model(lambda key: W, loss)
+    learning.evaluate(model, W, {"x": X[:, 0], "y": np.zeros(4, int)})
+
+
+@pytest.mark.parametrize("name", ["batch norm", "next row, clipped", "sorted", "root of the count"])
+def test_a_loss_that_mixes_rows_and_never_reads_its_mask_gets_a_warning(name):
+    unread = jax.jit(lambda w, x, mask: LAYERS[name](x @ w).sum(1))
+    with pytest.warns(RuntimeWarning, match="never reads its `mask`"):
+        trace_own_loss(lambda w, batch, mask, key: unread(w, batch["x"], mask))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda w, batch, mask, key: (batch["x"] @ w)[jnp.arange(len(mask)), batch["y"]],
+        lambda w, batch, mask, key: batch["x"][:, 0] - batch["x"][:, 0].mean(where=mask),
+    ],
+)
+def test_a_loss_that_treats_rows_alone_or_reads_its_mask_gets_none(loss):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trace_own_loss(loss)
+    assert not caught
+
+
 def test_a_model_that_cannot_be_checked_says_so():
     model = learning.classifier(lambda key: W, lambda w, x: x.reshape(4, 6))
 
