@@ -11,7 +11,7 @@ _MAX_INT32 = 2**31 - 1
 
 
 def _number(kind: str, parse: type, low: float, high: float, ends: str) -> Callable[[str], Any]:
-    """A type for an interval. The help shows `kind` in place of the flag's value."""
+    """A type for an interval. The help shows `kind`, and a rate must also fit in float32."""
 
     def checked(text: str) -> Any:
         value = parse(text)

@@ -230,11 +230,8 @@ def _messages() -> dict[str, Any]:
                 field.oneof_index = 0
         if message_name == "Feature":
             message.oneof_decl.add(name="kind")
-    # A pool of our own cannot clash with TensorFlow's definitions.
-    pool = require("google.protobuf.descriptor_pool", "data").DescriptorPool()
-    pool.Add(file)
-    factory = require("google.protobuf.message_factory", "data")
-    return {name: factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in _SCHEMA}
+    # They get a pool of their own, so they cannot clash with TensorFlow's definitions.
+    return require("google.protobuf.message_factory", "data").GetMessages([file])
 
 
 def _parse_examples(blobs: list[bytes], where: str) -> dict[str, list[Any]]:

@@ -246,6 +246,7 @@ def test_a_sweep_gives_the_runs_of_train_and_the_best_rates(tmp_path, capsys):
     assert result["best"] == {"client_lr": best, "server_lr": 1}
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_from_its_folder(tmp_path, capsys):
     (tmp_path / "data").mkdir()
     flags = ["sweep", *two_sites(tmp_path / "data"), "--seeds", 1, "--client-lr", 0.1, 1, "--json"]
