@@ -3,7 +3,6 @@
 The secure sums simulate the arithmetic of secure aggregation, and are not cryptography.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +42,7 @@ from .._types._types import (
 )
 from .._values._conversion import split_leaves, to_leaves
 from .._values._sequence import Sequence
+from .._xla._jaxprs import trace
 from ._folds import Extremum, Mean, SecureModularSum, SecureSum, Sum, UserFold
 from ._graph import ancestors
 from ._intrinsics import (
@@ -243,13 +243,11 @@ def _is_constant_truth(condition: Ref) -> bool:
         return values[condition.vars[0]]
 
     with wide_enough_for(StructType(member_of(node._result.type) for node in steps)):
-        closed = jax.make_jaxpr(compute)()
-        if any(isinstance(x, jax.core.Tracer) for x in closed.consts):
+        traced = trace(compute)
+        if any(isinstance(x, jax.core.Tracer) for x in traced.captured):
             return False
         with jax.core.eval_context():
-            return bool(
-                jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(closed.consts)[0]
-            )
+            return bool(jax.jit(traced.flat)(traced.captured)[0])
 
 
 def federated_sample(value: Any, n: int, *, key: Any = None) -> Value:

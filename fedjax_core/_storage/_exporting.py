@@ -18,7 +18,7 @@ from .._xla._cpu import rewrite_for_cpu
 from .._xla._jaxprs import Traced, trace
 from .._xla._loops import NeedsStaticLoop, loop_style
 from .._xla._symbols import Symbols, refusing_open_questions
-from .._xla._traces import same_operations
+from .._xla._traces import inputs_returned, same_operations
 from ._archive import Json, Writer
 from ._programs import (
     flatten_rows,
@@ -108,7 +108,7 @@ def write_function(
         raise _refusal(function, "a parameter's rank is unknown", "Declare its shape.")
     with wide_enough_for(signature):
         written = _trace_for_any_size(function, arguments, symbols)
-        if any(isinstance(x, jax.core.Tracer) for x in written.traced.closed.consts):
+        if any(isinstance(x, jax.core.Tracer) for x in written.traced.captured):
             fix = "Save outside the transformation, or make the value an argument."
             raise _refusal(function, "it captured a value that is traced by jit, grad or vmap", fix)
         if written.traced.closed.effects:
@@ -215,7 +215,8 @@ def _check_against_original(function: LocalFunction, written: _Trace) -> None:
             continue
         if same_operations(original, written.traced):
             continue
-        arrays = list(map(_sample, shapes))
+        generator = np.random.default_rng(0)
+        arrays = [_sample(like, generator) for like in shapes]
         program = jax.export.export(jax.jit(written.traced.__call__))(*written.shapes)
         if not all(map(_is_close, program.call(*arrays), jax.jit(original.__call__)(*arrays))):
             reason = "it computes something else when its sizes are unknown"
@@ -223,14 +224,12 @@ def _check_against_original(function: LocalFunction, written: _Trace) -> None:
             raise _refusal(function, reason, fix)
 
 
-def _sample(like: jax.ShapeDtypeStruct) -> Any:
+def _sample(like: jax.ShapeDtypeStruct, generator: np.random.Generator) -> Any:
     if is_key(like):
         return jnp.zeros(like.shape, like.dtype)
-    values = np.random.default_rng(0).uniform(size=like.shape)
     # An integer may be a length, which should not be 0.
-    return np.asarray(
-        values if jnp.issubdtype(like.dtype, jnp.inexact) else 1 + 2 * values, like.dtype
-    )
+    low, high = (0, 1) if jnp.issubdtype(like.dtype, jnp.inexact) else (1, 3)
+    return generator.uniform(low, high, like.shape).astype(like.dtype)
 
 
 def _is_close(a: Any, b: Any) -> bool:
@@ -244,27 +243,28 @@ def _is_close(a: Any, b: Any) -> bool:
 
 
 def _write_trace(written: _Trace, needs_x64: bool, writer: Writer) -> Json:
-    closed = rewrite_for_cpu(written.traced.closed)
-    jaxpr, consts = closed.jaxpr, list(closed.consts)
+    traced = written.traced._replace(closed=rewrite_for_cpu(written.traced.closed))
+    constants = traced.captured
     # A 64-bit array can be an argument only where the caller is sure to have x64 on.
-    passed = [i for i, x in enumerate(consts) if needs_x64 or not is_64_bit(_shape_of(x).dtype)]
-    captured = [jnp.asarray(consts[i]) for i in passed]
+    passed = [i for i, x in enumerate(constants) if needs_x64 or not is_64_bit(_shape_of(x).dtype)]
+    captured = [jnp.asarray(constants[i]) for i in passed]
     # What is only handed on, such as a data set's columns, goes round the program uncopied.
-    given = [*(jaxpr.constvars[i] for i in passed), *jaxpr.invars]
-    positions = {id(var): i for i, var in enumerate(given)}
-    computed = [i for i, var in enumerate(jaxpr.outvars) if id(var) not in positions]
-    positions |= {id(jaxpr.outvars[i]): len(given) + n for n, i in enumerate(computed)}
+    given = [*passed, *range(len(constants), len(constants) + len(written.shapes))]
+    positions = {source: i for i, source in enumerate(given)}
+    sources = inputs_returned(traced)
+    computed = [i for i, source in enumerate(sources) if source not in positions]
+    following = itertools.count(len(given))
 
     def program(*arrays: Any) -> list[Any]:
         replaced = dict(zip(passed, arrays, strict=False))
-        constants = [replaced.get(i, x) for i, x in enumerate(consts)]
-        outputs = jax.core.eval_jaxpr(jaxpr, constants, *arrays[len(passed) :])
+        own = [replaced.get(i, x) for i, x in enumerate(constants)]
+        outputs = traced.flat(own, *arrays[len(passed) :])
         return [outputs[i] for i in computed]
 
     return {
         "program": write_program(program, [*map(_shape_of, captured), *written.shapes], writer),
         "captured": [writer.array(x) for x in captured],
-        "outputs": [positions[id(var)] for var in jaxpr.outvars],
+        "outputs": [positions[x] if x in positions else next(following) for x in sources],
     }
 
 

@@ -1,4 +1,4 @@
-"""Keeps a trace apart from the arrays that it captured, and compares two traces."""
+"""The traces of local functions: the arrays that they captured, and whether two agree."""
 
 from typing import Any
 
@@ -73,3 +73,10 @@ def _same_array(a: Any, b: Any) -> bool:
         return a is b
     a, b = (np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in (a, b))
     return (a.dtype, a.shape) == (b.dtype, b.shape) and a.tobytes() == b.tobytes()
+
+
+def inputs_returned(traced: Traced) -> list[int | None]:
+    """For each output that is just an input, its place among the captured arrays and arguments."""
+    jaxpr = traced.closed.jaxpr
+    positions = {id(var): i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    return [positions.get(id(var)) for var in jaxpr.outvars]
