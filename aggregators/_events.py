@@ -16,7 +16,7 @@ SamplingKind = Literal["poisson", "fixed"]
 Method = Literal["pld", "rdp"]
 
 # Beyond this, rounding in one round's divergence would add up to a visible epsilon.
-MOST_ROUNDS = 10**12
+_MOST_ROUNDS = 10**12
 # A privacy loss distribution (PLD) is an array, so these limit its time and memory.
 _MOST_PLD_ROUNDS = 10**6
 _MOST_PLD_POINTS = 4_000_000
@@ -72,8 +72,7 @@ class Sampling:
         kind = "fixed-size" if self.replaces_clients else "Poisson"
         return f"{kind} sampling at {self.sampling_rate:.4g}"
 
-    def method(self, asked: Method | None) -> Method:
-        """The analysis that is tried first."""
+    def check_method(self, asked: Method | None) -> None:
         if asked not in ("pld", "rdp", None):
             raise ValueError(f"`method` must be 'pld' or 'rdp', but got {asked!r}.")
         if asked == "pld" and self.replaces_clients:
@@ -81,7 +80,6 @@ class Sampling:
                 "dp-accounting has no PLD analysis of fixed-size cohorts. "
                 "Leave `method` out, or sample with 'poisson'."
             )
-        return asked or ("rdp" if self.replaces_clients else "pld")
 
     def gaussian_event(self, noise_multiplier: float, rounds: int) -> Any:
         """Rounds of noise whose deviation is so many times the most that one client can send."""
@@ -91,7 +89,7 @@ class Sampling:
 
     def event_of(self, mechanisms: Sequence[Any], rounds: int) -> Any:
         """The event of mechanisms that all see each round's cohort."""
-        dp, rounds = _library(), check_integer("rounds", rounds, 0, MOST_ROUNDS)
+        dp, rounds = _library(), check_integer("rounds", rounds, 0, _MOST_ROUNDS)
         if rounds == 0:
             return dp.NoOpDpEvent()
         events = [self._declared(mechanism, rounds) for mechanism in mechanisms]
@@ -115,7 +113,7 @@ class Sampling:
         return dataclasses.replace(self, sampling_rate=1.0).event_of(mechanisms, rounds)
 
     def _repeated(self, noise: Any, rounds: int) -> Any:
-        dp, rounds = _library(), check_integer("rounds", rounds, 0, MOST_ROUNDS)
+        dp, rounds = _library(), check_integer("rounds", rounds, 0, _MOST_ROUNDS)
         if self.replaces_clients and self.population is not None:
             cohort = round(self.sampling_rate * self.population)
             noise = dp.SampledWithoutReplacementDpEvent(self.population, cohort, noise)
@@ -280,9 +278,8 @@ def _gaussian_pld(part: _Part, delta: float) -> float:
     grid = min(max(spread / 100, extent / _MOST_ROUND_POINTS, _FINEST_GRID), _COARSEST_GRID)
     # The library cuts the composition's tails by a Chernoff bound, to about this width.
     reach = np.logaddexp(math.log1p(-rate), math.log(rate) + extent) if rate < 1 else extent
-    if (
-        17 * spread * rounds**0.5 + rounds * spread**2 / max(reach, grid)
-    ) / grid > _MOST_PLD_POINTS:
+    width = 17 * spread * rounds**0.5 + rounds * spread**2 / max(reach, grid)
+    if width / grid > _MOST_PLD_POINTS:
         return math.inf
     composed = _compositions(multiplier, rate, grid)
     is_early = rounds <= _MOST_STEPWISE_ROUNDS

@@ -47,8 +47,8 @@ class _Mean(AggregationFactory):
         """Half precision is summed in float32, but is sent as it is declared."""
         declared, values = check_value_type(value_type), self.value_sum_factory or SUM
         wide = result_type(widen, declared)
-        sums = (self.value_sum_factory, wide, None), (divisors, summand, None)
-        given = [(part, *types) for part, *types in sums if part is not None]
+        sums = (self.value_sum_factory, wide), (divisors, summand)
+        given = [(part, type_, None) for part, type_ in sums if part is not None]
         bits = bits_with_parts(self, declared, weight_type, given)
         if wide == declared:
             return bits

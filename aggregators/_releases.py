@@ -90,9 +90,9 @@ class Releases:
         """
         if not self._uses:
             raise no_epsilon(
-                f"{doubt}it has no mechanism that bounds a client's effect and hides it with "
-                "noise, on the way from the clients. Use "
-                "DifferentiallyPrivateFactory.gaussian_fixed or .gaussian_adaptive."
+                f"{doubt}no mechanism takes each client's value, bounds its effect and hides it "
+                "with noise. Use DifferentiallyPrivateFactory.gaussian_fixed or "
+                ".gaussian_adaptive, alone or inside wrappers that treat each client alone."
             )
         seen: set[Step] = set()
         for path, leaf in self._kept:

@@ -10,15 +10,12 @@ import numpy as np
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import MAX_SEED, check_integer
 
 
 def check_seed(seed: Any) -> None:
-    if seed is None or isinstance(seed, jax.core.Tracer):
-        return
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
-        raise TypeError(f"`seed` must be an integer or None, but got {seed!r}.")
-    if not 0 <= seed < 2**32:
-        raise ValueError(f"`seed` must be from 0 to 2**32 - 1, but got {seed}.")
+    if seed is not None and not isinstance(seed, jax.core.Tracer):
+        check_integer("seed", seed, 0, MAX_SEED)
 
 
 def server_key(seed: int | None, use: str) -> fc.Value:

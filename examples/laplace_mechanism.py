@@ -24,7 +24,7 @@ class LaplaceFactory(aggregators.AggregationFactory):
     is_private = True
 
     def privacy_event(self, rounds, *, sampling_rate, sampling="poisson", population=None):
-        if sampling != "poisson":
+        if sampling != "poisson" and sampling_rate < 1:
             raise ValueError("LaplaceFactory is analysed only under Poisson sampling.")
         noise = dp_accounting.LaplaceDpEvent(self.noise_multiplier)
         one_round = dp_accounting.PoissonSampledDpEvent(sampling_rate, noise)
@@ -34,7 +34,7 @@ class LaplaceFactory(aggregators.AggregationFactory):
         def clip(value):
             vector, unravel = ravel_pytree(value)
             vector = jnp.where(jnp.isfinite(vector), vector, 0)
-            return unravel(vector * self.clip / jnp.maximum(jnp.abs(vector).sum(), self.clip))
+            return unravel(vector / jnp.maximum(jnp.abs(vector).sum() / self.clip, 1))
 
         def noisy_mean(key, total):
             key, noise_key = jax.random.split(key)

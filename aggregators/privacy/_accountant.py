@@ -48,7 +48,7 @@ class PrivacyAccountant:
         releases = accounted_releases(aggregator)
         self._mechanisms, self._unprotected = releases.mechanisms(), releases.unprotected()
         self._sampling, self._asked_method = Sampling(sampling_rate, sampling, population), method
-        self._method = self._sampling.method(method)
+        self._sampling.check_method(method)
 
     def event(self, rounds: int) -> Any:
         """The `dp_accounting.DpEvent` of so many rounds. It holds under `neighbours`."""
@@ -61,7 +61,7 @@ class PrivacyAccountant:
     @property
     def method(self) -> Method:
         """`"rdp"`, which is quick for any number of rounds, or `"pld"` if that is tried first."""
-        return self._method
+        return self._asked_method or ("rdp" if self._sampling.replaces_clients else "pld")
 
     @property
     def neighbours(self) -> str:
@@ -96,7 +96,6 @@ class PrivacyAccountant:
             )
         deployed = copy.copy(self)
         deployed._sampling = Sampling(cohort / population, real.sampling, population)
-        deployed._method = deployed._sampling.method(self._asked_method)
         deployed._mechanisms = [
             dataclasses.replace(x, clients_per_round=x.noise_cohort_size)
             if _noise_scale(x) < 1
@@ -148,7 +147,7 @@ def epsilon(
     """
     check_at_least_zero(noise_multiplier=noise_multiplier)
     cohorts = Sampling(sampling_rate, sampling, population)
-    cohorts.method(method)
+    cohorts.check_method(method)
     return epsilon_of(cohorts.gaussian_event(noise_multiplier, rounds), delta, method)
 
 
@@ -169,7 +168,7 @@ def calibrate_noise(
     check_above_zero(epsilon=epsilon)
     check_count(rounds=rounds)
     cohorts, enough = Sampling(sampling_rate, sampling, population), []
-    cohorts.method(method)
+    cohorts.check_method(method)
 
     @functools.cache
     def excess(log_multiplier: float) -> float:

@@ -86,8 +86,8 @@ class DifferentiallyPrivateFactory(AggregationFactory):
         )
         _check_count_noise(self.noise_multiplier, self.clipped_count_stddev, self._adaptation)
         given, derived = self.value_noise_multiplier, _value_multiplier(self)
-        is_checked = given is not self._derived_multiplier and not _is_traced(given, derived)
-        if is_checked and given != self._derived_multiplier and not math.isclose(given, derived):
+        is_known = given is not _NOT_SET and not _is_traced(given, derived)
+        if is_known and given != self._derived_multiplier and not math.isclose(given, derived):
             raise ValueError(
                 f"`value_noise_multiplier` follows from `noise_multiplier`, and must be {derived}, "
                 f"but got {given}. Change `noise_multiplier` alone."

@@ -82,9 +82,12 @@ class EpsilonTracker:
         """Notes that the run's own results ended it."""
         self._was_stopped, self.last_round = True, round_number
 
-    def caveats(self) -> list[str]:
-        """What any epsilon of this run leaves out or assumes, whatever its rounds."""
-        lines = caveats(self._accountants["epsilon"])
+    def statement(self) -> str:
+        """The guarantee after the last round, what it assumes, and what it leaves out."""
+        spent = self.spent(self.last_round)
+        lines = _guarantee(
+            self._accountants["epsilon"], spent["epsilon"], self.last_round, self._delta
+        )
         # Clients drop out whatever their data, and then count as zeros, so the analysis of those
         # who were invited holds.
         if self._source.dropout:
@@ -94,12 +97,6 @@ class EpsilonTracker:
                 "These were taken from the data without noise, so this epsilon holds only if they "
                 f"are public: {'; '.join(fitted)}."
             )
-        return lines
-
-    def statement(self) -> str:
-        """The guarantee after the last round, what it assumes, and what it leaves out."""
-        spent, real = self.spent(self.last_round), self._accountants["epsilon"]
-        lines = [_guarantee(real, spent["epsilon"], self.last_round, self._delta), *self.caveats()]
         if self._was_stopped:
             lines.append(
                 "The run was stopped for its results. This epsilon is for a number of rounds that "
@@ -122,21 +119,18 @@ class EpsilonTracker:
 
 def statement(accountant: PrivacyAccountant, rounds: int, delta: float) -> str:
     """The guarantee and its caveats, for an aggregator that runs without a data set."""
-    guarantee = _guarantee(accountant, accountant.epsilon(rounds, delta), rounds, delta)
-    return "\n".join([guarantee, *caveats(accountant)])
+    return "\n".join(_guarantee(accountant, accountant.epsilon(rounds, delta), rounds, delta))
 
 
-def caveats(accountant: PrivacyAccountant) -> list[str]:
-    """What every epsilon of this accountant leaves out."""
+def _guarantee(
+    accountant: PrivacyAccountant, epsilon: float, rounds: int, delta: float
+) -> list[str]:
     exact = f" ({printable(', '.join(accountant.unprotected))})" if accountant.unprotected else ""
     return [
+        f"epsilon {round_up(epsilon)} at delta {delta:g} after round {rounds} ({accountant}).",
         "It covers the model, while the seed is secret. Not protected: training metrics and other "
-        f"exact measurements{exact}, and evaluation on training clients."
+        f"exact measurements{exact}, and evaluation on training clients.",
     ]
-
-
-def _guarantee(accountant: PrivacyAccountant, epsilon: float, rounds: int, delta: float) -> str:
-    return f"epsilon {round_up(epsilon)} at delta {delta:g} after round {rounds} ({accountant})."
 
 
 def _typed(process: Any, state: Any, cohort: fc.ClientValues) -> Any:
