@@ -64,7 +64,7 @@ class Progress:
         if self.warning is None:
             self.warning = _lost_aggregate(records) or _lost_loss(records, self._advice)
             if self.warning is not None:
-                warnings.warn(self.warning, RuntimeWarning, stacklevel=2)
+                warnings.warn(self.warning, RuntimeWarning, stacklevel=8)  # The user's call.
         if not self._has_bar:
             return
         if self._bar is None:  # Only now, so that an error in the first round stands alone.

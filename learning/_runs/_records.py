@@ -45,7 +45,7 @@ def to_host(metrics: Any) -> Any:
         metrics = jax.random.key_data(metrics)
     if metrics is None or isinstance(metrics, jax.Array | np.ndarray | np.generic | numbers.Number):
         return np.asarray(metrics).tolist()
-    if isinstance(metrics, fc.ClientValues):
+    if isinstance(metrics, fc.ClientValues | fc.Sequence):
         return [to_host(value) for value in metrics]
     fields = jax.tree.leaves_with_path(metrics, is_leaf=lambda x: x is not metrics)
     if any(field is metrics for _, field in fields):

@@ -227,14 +227,10 @@ def _given_state(process: Any, given: Any, fresh: Any, is_accounted: bool) -> An
     """A copy of the user's state, in the types and the containers of the process's own."""
     is_learning = isinstance(process, LearningProcess)
     like = fc.at_server(fc.type_of(fresh)) if is_learning else process.state_type
-
-    def simulate(initial_state: fc.Value) -> fc.Value:  # An error shows these names.
-        return initial_state
-
-    state = copy_of(fc.federated_computation(simulate, like)(given))
+    state = copy_of(fc.federated_computation(lambda initial_state: initial_state, like)(given))
     if not is_accounted:
         return state
-    # The mechanism's state holds its noise scale, and shows whether it has released anything.
+    # A mechanism's state may hold settings, and shows whether it has released anything.
     pair = [state, fresh]
     if is_learning:
         pair = [(x["round"], x["aggregator"]) for x in pair]

@@ -66,6 +66,22 @@ def test_a_function_may_fill_one_dict_again_and_again():
     }
 
 
+def test_an_error_in_a_function_keeps_the_round_and_a_resume_evaluates_it(tmp_path):
+    failing = {4}
+
+    def mine(state):
+        return {"error": 1 / (int(state["round"]) not in failing)}
+
+    with pytest.raises(ZeroDivisionError):
+        simulate(6, eval_data=mine, eval_every=2, checkpoint_dir=tmp_path)
+    assert (tmp_path / "checkpoint-00000004.fc").exists()
+    failing.clear()
+
+    run = simulate(6, eval_data=mine, eval_every=2, checkpoint_dir=tmp_path)
+
+    assert run.history["eval/error"] == {2: 1, 4: 1, 6: 1}
+
+
 def test_a_finished_run_can_be_given_another_evaluation(tmp_path):
     simulate(2, eval_data={"a": TRAIN}, checkpoint_dir=tmp_path)
     both = {"a": TRAIN, "b": ZEROS}

@@ -48,6 +48,16 @@ def test_the_plot_puts_training_beside_evaluation_and_leaves_counts_out():
     assert panels["loss"][1].get_xydata().tolist() == [[3, 1.5]]
 
 
+def test_each_evaluation_set_joins_the_panel_of_its_metric_and_names_stay_text():
+    evaluated = {"a": {"loss": 2.0, "num_examples": 3}, "b": {"loss": 3.0, "$^$": 1.0}}
+    figure = History([{"round": 1, "train": {"loss": 1.0}, "eval": evaluated}]).plot()
+
+    figure.canvas.draw()  # As a formula, "$^$" would be an error.
+
+    panels = [[line.get_label() for line in ax.get_lines()] for ax in figure.axes]
+    assert panels == [["train/loss", "eval/a/loss", "eval/b/loss"], [r"eval/b/\$^\$"]]
+
+
 def test_a_round_without_examples_is_shown_as_a_gap_and_not_as_a_perfect_loss():
     diverged = {"round": 2, "train": {"loss": 0.0, "num_examples": 0, "rejected_clients": 3}}
     history = History([HISTORY[0], diverged])

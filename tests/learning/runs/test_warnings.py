@@ -15,7 +15,9 @@ pytestmark = pytest.mark.usefixtures("one_device")
 def warnings_of(*args, **settings):
     with warnings.catch_warnings(record=True, action="always") as caught:
         run = simulate(*args, **settings)
-    return run, "\n".join(str(x.message) for x in caught if x.category is RuntimeWarning)
+    caught = [x for x in caught if x.category is RuntimeWarning]
+    assert all(x.filename.endswith("run_support.py") for x in caught)  # The caller's own line.
+    return run, "\n".join(str(x.message) for x in caught)
 
 
 def test_a_loss_that_explodes_warns_while_it_is_still_finite():
