@@ -18,7 +18,7 @@ from .._types._types import FunctionType, Type
 from .._values._arguments import from_outputs, spread, stack_leaf
 from .._values._clients import Cohort, is_stacked
 from .._xla._loops import loop_style
-from ._executor import BaseExecutor, check_count
+from ._executor import BaseExecutor, check_optional_integer
 from ._lowering import collected, fold_of
 
 
@@ -48,7 +48,7 @@ class EagerExecutor(BaseExecutor):
     """
 
     def __init__(self, num_clients: int | None = None, *, trace: bool = False) -> None:
-        check_count("num_clients", num_clients, 0)
+        check_optional_integer("num_clients", num_clients, 0)
         self.num_clients, self._records = num_clients, trace
         self.trace: list[Step] = []
 

@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ import numpy as np
 from .._language._graph import Graph, needs_cohort, raise_failed_checks
 from .._language._local import function_name, numerics
 from .._types._types import TensorType, Type
+from .._util._checks import check_integer
 from .._util._machine import usable_cores
 from .._util._tracebacks import user_frames
 from .._values._arguments import from_outputs, to_inputs
@@ -33,13 +33,9 @@ _entered: contextvars.ContextVar[tuple[contextlib.ExitStack, ...]] = contextvars
 )
 
 
-def check_count(name: str, value: Any, least: int) -> None:
-    if value is None:
-        return
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"`{name}` must be an integer or None, but got {value!r}.")
-    if operator.index(value) < least:
-        raise ValueError(f"`{name}` must be at least {least}, but got {value}.")
+def check_optional_integer(name: str, value: Any, least: int) -> None:
+    if value is not None:
+        check_integer(name, value.item() if getattr(value, "ndim", 1) == 0 else value, least)
 
 
 class BaseExecutor:
@@ -116,10 +112,10 @@ class Executor(BaseExecutor):
     differentiable: bool = False
 
     def __post_init__(self) -> None:
-        check_count("chunk_size", self.chunk_size, 1)
-        check_count("num_clients", self.num_clients, 0)
+        check_optional_integer("chunk_size", self.chunk_size, 1)
+        check_optional_integer("num_clients", self.num_clients, 0)
         if not isinstance(self.devices, Sequence | None) and not hasattr(self.devices, "__len__"):
-            check_count("devices", self.devices, 1)
+            check_optional_integer("devices", self.devices, 1)
         elif self.devices is not None:
             devices = tuple(self.devices)  # type: ignore[arg-type]
             if not all(isinstance(device, jax.Device) for device in devices):
@@ -184,7 +180,7 @@ def use_cpu_cores(count: int | None = None) -> None:
       count: The number of devices. By default, the cores that this process may use, within a
         container's quota.
     """
-    check_count("count", count, 1)
+    check_optional_integer("count", count, 1)
     try:
         jax.config.update("jax_num_cpu_devices", count or usable_cores())
     except RuntimeError as error:

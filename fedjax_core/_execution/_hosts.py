@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from .._types._types import is_key_dtype
+from .._util._trees import is_key
 from .._values._clients import Cohort, Stacked, is_stacked
 from .._values._sequence import Rows
 from ._schedule import CLIENT_ROWS
@@ -19,7 +19,7 @@ def check_agreement(name: str, arrays: Sequence[Any], may_differ: Sequence[Any])
     """Copies that differ would give a result that none of the processes asked for."""
     digest, skipped = 0, set(map(id, may_differ))
     for x in arrays:
-        x = jax.random.key_data(x) if is_key_dtype(jax.typeof(x).dtype) else x
+        x = jax.random.key_data(x) if is_key(x) else x
         digest = zlib.crc32(repr(np.shape(x)).encode(), digest)
         if id(x) not in skipped:
             digest = zlib.crc32(np.ravel(np.asarray(x)).view(np.uint8).data, digest)

@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from .._language._nodes import Fold
-from .._types._types import is_key_dtype
+from .._util._trees import is_key
 from .._values._sequence import where_rows
 from .._xla._gpu import rewrite_for_lanes
 from .._xla._jaxprs import Traced, bytes_of, trace, without_meshes
@@ -259,13 +259,13 @@ class _Stack(_Accumulator):
     def finish(self, state: Any, sums: list[Array], devices: int) -> list[Any]:
         return [
             jax.random.wrap_key_data(x, impl="threefry2x32")
-            if is_key_dtype(like.dtype)
+            if is_key(like)
             else x.astype(like.dtype)
             for x, like in zip(sums, self._shapes, strict=True)
         ]
 
 
 def _addable(x: Array) -> Array:
-    if is_key_dtype(x.dtype):
+    if is_key(x):
         return jax.random.key_data(x)
     return x.astype(jnp.uint8) if x.dtype == bool else x

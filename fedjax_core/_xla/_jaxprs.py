@@ -199,19 +199,6 @@ def needed_for(jaxpr: Jaxpr, outputs: Iterable[Any], with_effects: bool) -> list
     return kept[::-1]
 
 
-def pruned(jaxpr: Jaxpr) -> Jaxpr:
-    """The jaxpr without the equations whose results are never used."""
-    kept = needed_for(jaxpr, jaxpr.outvars, with_effects=True)
-    return jaxpr if len(kept) == len(jaxpr.eqns) else jaxpr.replace(eqns=kept)
-
-
-def used_inputs(jaxpr: Any) -> list[bool]:
-    """For each input, whether an equation reads it or it is returned."""
-    read = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
-    used = set(variables(read))
-    return [var in used for var in jaxpr.invars]
-
-
 def without_meshes(jaxpr: Jaxpr) -> Jaxpr:
     """Removes the mesh that JAX writes into the type of an array that several devices hold.
 

@@ -13,16 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxpr_as_f
 from jax.interpreters import ad, batching, mlir
 
 from .._util._trees import select
-from ._jaxprs import (
-    Traced,
-    map_equations,
-    map_jaxprs,
-    needed_for,
-    pruned,
-    rewrite,
-    used_inputs,
-    variables,
-)
+from ._jaxprs import Traced, map_equations, map_jaxprs, needed_for, rewrite, variables
 
 # "dynamic" stops at the count, "static" runs to the bound so that `grad` works, and "python"
 # also lets `print` see values. A JAX context, because it has to be a part of jit's cache key.
@@ -84,7 +75,13 @@ def with_loops_pruned(jaxpr: Jaxpr) -> Jaxpr:
 
     JAX prunes nothing inside a `while`, and a random key that no model reads is slow to compile.
     """
-    return rewrite(jaxpr, lambda inner: pruned(map_equations(inner, _without_unused_captures)))
+
+    def prune(jaxpr: Jaxpr) -> Jaxpr:
+        jaxpr = map_equations(jaxpr, _without_unused_captures)
+        kept = needed_for(jaxpr, jaxpr.outvars, with_effects=True)
+        return jaxpr if len(kept) == len(jaxpr.eqns) else jaxpr.replace(eqns=kept)
+
+    return rewrite(jaxpr, prune)
 
 
 def _without_unused_captures(equation: JaxprEqn) -> JaxprEqn:
@@ -92,7 +89,8 @@ def _without_unused_captures(equation: JaxprEqn) -> JaxprEqn:
         return equation
     test, captured, carry = _operands(equation.invars, equation.params)
     body = equation.params["body_jaxpr"]
-    used = used_inputs(body.jaxpr)[: len(captured)]
+    read = set(variables([*body.jaxpr.outvars, *(x for step in body.eqns for x in step.invars)]))
+    used = [var in read for var in body.jaxpr.invars[: len(captured)]]
     if all(used):
         return equation
     inputs = list(itertools.compress(body.jaxpr.invars, used + [True] * len(carry)))

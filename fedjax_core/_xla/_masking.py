@@ -50,8 +50,8 @@ def without_padding(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any, 
     is that of `function` on the real rows alone, with any values in the padding's places.
 
     A function that treats each row alone is called as it is. Sums and means across the batch, of
-    which BatchNorm is made, are masked. Python can do anything with a batch's size, so this
-    is proved for every size, and the function is compiled apart for those at which it fails.
+    which BatchNorm is made, are masked. Python can do anything with a batch's size, so either way
+    is proved right for every size. Where that fails, the function is compiled on the short batch.
     """
     plans: dict[Hashable, _Plan] = {}
 
@@ -73,15 +73,15 @@ def without_padding(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any, 
             return traces.full.unflatten(masked.run(mask, *jax.tree.leaves((shared, rows))))
 
         def short(count: int) -> Any:
-            result = function(shared, jax.tree.map(lambda x: x[:count], rows))
+            result = function(shared, jax.tree.map(lambda x: jnp.asarray(x)[:count], rows))
             return _grown(result, traces.full.results, count)
 
         if not apart:
             return padded()
         branch = np.zeros(size + 1, np.int32)
         branch[apart] = 1 + np.arange(len(apart))
-        branches = [padded, *(functools.partial(short, count) for count in apart)]
-        return lax.switch(jnp.asarray(branch)[mask.sum()], branches)
+        shorts = [functools.partial(short, count) for count in apart]
+        return lax.switch(jnp.asarray(branch)[mask.sum()], [padded, *shorts])
 
     return unpadded
 
@@ -175,19 +175,17 @@ def _plan(traces: _Traces, counts: Sequence[int]) -> _Plan:
         template, analysis = traces.template(), RowAnalysis()
         edits = analysis.edits(template)
     except Unmaskable as reason:
-        if apart := _accepted(traces, counts):
+        if apart := list(_accepted(traces, counts)):
             _warn(
                 f"The model's rows depend on each other: {reason}. To keep a short batch's padding "
                 "out, it is compiled for each batch size, which is slow."
             )
-        return _Plan(list(apart), None)
+        return _Plan(apart, None)
     masked = _Masked(template, edits, analysis) if edits else None
     if len(counts) > _FEW_SIZES and traces.holds_for_any_size(masked):
         counts = [n for n in counts if n == 1]  # JAX itself tells this size apart, in `squeeze`.
     listings = _accepted(traces, counts)
-    apart = [
-        n for n, listing in listings.items() if not same_meaning(predicted(template, n), listing)
-    ]
+    apart = [n for n in listings if not same_meaning(predicted(template, n), listings[n])]
     return _Plan(apart, masked)
 
 
@@ -205,10 +203,11 @@ def _accepted(traces: _Traces, counts: Sequence[int]) -> dict[int, Listing]:
 
 def _grown(result: Any, like: Any, count: int) -> Any:
     """A short batch's result, padded to the shapes of a full one's."""
-    if jax.tree.structure(result) != jax.tree.structure(like):
+    trees: list[Any] = [jax.tree.structure(x) for x in (result, like)]
+    if trees[0] != trees[1]:
         raise ValueError(
             f"The model's results must have one structure at every batch size, but for {count} "
-            f"rows it is {jax.tree.structure(result)}, and not {jax.tree.structure(like)}."
+            f"rows it is {trees[0]}, and not {trees[1]}."
         )
 
     def grow(x: Array, like: Any) -> Array:
@@ -232,9 +231,9 @@ class _Masked(NamedTuple):
         def read(value: Value) -> Any:
             if isinstance(value.source, Count):
                 return value.source.at(mask.sum()).astype(value.dtype)
-            return (
-                value.source.value if isinstance(value.source, Constant) else values[value.source]
-            )
+            if isinstance(value.source, Constant):
+                return value.source.value
+            return values[value.source]
 
         for position, step in enumerate(self.template.steps):
             operands = list(map(read, step.operands))
@@ -253,7 +252,7 @@ class _Masked(NamedTuple):
         if step.name == "scan" and edit.inner[0]:
             return _scan(step, functools.partial(bodies[0].run, mask), operands)
         if step.name == "custom_vjp_call" and len(bodies) == 2:
-            return self._run_with_rule(step, *bodies, mask, operands)
+            return self._run_with_rule(step, bodies[0], bodies[1], mask, operands)
         if step.name == "gather" and edit.axes:
             return self._gather(step, edit.axes[0], mask, *operands)
         for i in edit.axes:
@@ -266,9 +265,10 @@ class _Masked(NamedTuple):
         """A `custom_vjp` whose backward rule neither reads the padding nor gives it a gradient."""
         equation, count = step.origin.equation, len(step.results)
         captured = operands[: equation.params["num_consts"]]
+        types: list[Any] = [x.aval for x in equation.outvars]
 
         def forward(mask: Array, *given: Any) -> Any:
-            zeros = [jnp.zeros_like(x.aval) for x in equation.outvars if is_inexact(x.aval)]
+            zeros = map(jnp.zeros_like, filter(is_inexact, types))
             return rule.run(mask, *captured, *given, *zeros)[:count], (mask, given)
 
         def backward(saved: Any, cotangents: list[Any]) -> Any:
@@ -290,9 +290,8 @@ class _Masked(NamedTuple):
         indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
         is_row = np.equal(step.params["dimension_numbers"].start_index_map, axis)
         is_past = indices >= step.operands[0].shape[axis].at(mask.sum())
-        indices = jnp.where(
-            is_past & np.broadcast_to(is_row, is_past.shape), x.shape[axis], indices
-        )
+        is_past &= np.broadcast_to(is_row, is_past.shape)
+        indices = jnp.where(is_past, x.shape[axis], indices)
         equation = step.origin.equation
         promises = {"unique_indices": False, "indices_are_sorted": False}
         return bind(equation.replace(params=equation.params | promises), x, indices)
@@ -302,9 +301,8 @@ class _Masked(NamedTuple):
         if (axis := row_axis(like)) is None:
             return x
         if x.shape[axis] != len(mask):
-            mask = mask[
-                np.arange(x.shape[axis]) // self.analysis.stride(like.shape[axis]) % len(mask)
-            ]
+            stride = self.analysis.stride(like.shape[axis])
+            mask = mask[np.arange(x.shape[axis]) // stride % len(mask)]
         lowest, highest = _limits(x.dtype)
         fill = {"zero": 0, "one": 1, "lowest": lowest, "highest": highest}[neutral]
         return lax.select(lax.broadcast_in_dim(mask, x.shape, (axis,)), x, jnp.full_like(x, fill))

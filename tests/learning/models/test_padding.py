@@ -3,6 +3,7 @@
 import itertools
 import warnings
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -226,6 +227,23 @@ def test_a_helper_that_is_redefined_for_one_row_is_followed():
     assert before == pytest.approx(np.logaddexp(0, 8.5))
     after = jax.jit(lambda mask: loss(x, mask)[0])(np.arange(4) < 1)
     assert after == pytest.approx(np.logaddexp(0, 1))
+
+
+def test_a_module_that_skips_batch_norm_for_one_row_keeps_its_statistics():
+    class Guarded(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return nn.BatchNorm(not train, momentum=0.5)(x) if len(x) > 1 else x
+
+    batch = {"x": np.float32([[2, 4], [6, 0], [9, 9]]), "y": np.zeros(3, int)}
+    model, key = learning.models.from_linen(Guarded(), batch["x"]), jax.random.key(0)
+
+    @jax.jit
+    def running_mean(count):
+        output = model.loss(model.init(key), batch, jnp.arange(3) < count, key)
+        return next(x for name, x in output.non_trainable.items() if name.endswith("mean"))
+
+    np.testing.assert_array_equal([running_mean(1), running_mean(2)], [[0, 0], [2, 1]])
 
 
 def check_random_rounds(seed, size, depth):
