@@ -1,6 +1,5 @@
 """The built-in algorithms, one a file. Each imports only names that are public."""
 
-from .._round import server_adagrad, server_adam, server_momentum, server_yogi  # noqa: F401
 from ._fed_avg import fed_avg
 from ._fed_nova import fed_nova
 from ._fed_prox import fed_prox

@@ -52,8 +52,8 @@ def fed_prox(
 
     def client_step(client: Client) -> Trained:
         def pull(w: jax.Array, anchor: jax.Array) -> jax.Array:
-            drift = w.astype(anchor.dtype) - anchor
-            return jnp.sum(proximal_strength * optax.l2_loss(drift))
+            drift = w.astype(anchor.dtype) - anchor  # The weights may be complex.
+            return jnp.sum(proximal_strength * (drift.real**2 + drift.imag**2)) / 2
 
         def proximal_term(trainable: Any) -> jax.Array:
             return optax.tree.sum(jax.tree.map(pull, trainable, client.weights.trainable))

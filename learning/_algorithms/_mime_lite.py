@@ -59,8 +59,7 @@ def mime_lite(
 
     def client_step(client: Client) -> Trained:
         train_key, gradient_key = jax.random.split(client.key)
-        shared = client.shared["optimizer"]
-        trained = client.replace(key=train_key).train(base_optimizer, fixed_state=shared)
+        trained = client.replace(key=train_key).train(base_optimizer, fixed_state=client.shared)
         full = client.replace(key=gradient_key, epochs=1, local_steps=None).gradient().update
         return trained.send((trained.update, full)) if together else trained.send(direct=full)
 
@@ -88,6 +87,7 @@ def mime_lite(
         client_step=client_step,
         server_step=server_step,
         initialize=lambda weights, population: {"optimizer": base.initialize(weights)},
+        shared=lambda state: state["optimizer"],
         upload_like=(lambda trainable: (trainable, trainable)) if together else None,
     )
     return compose(broadcaster, work, aggregator, server_optimizer, settings=settings)

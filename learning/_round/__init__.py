@@ -3,7 +3,14 @@
 from ._client import Client, Trained
 from ._compose import LearningProcess, compose
 from ._local_training import local_training
-from ._optimizers import by_round, with_penalty
+from ._optimizers import (
+    by_round,
+    server_adagrad,
+    server_adam,
+    server_momentum,
+    server_yogi,
+    with_penalty,
+)
 from ._parts import (
     Broadcaster,
     ClientResult,
@@ -14,7 +21,6 @@ from ._parts import (
     quantizing_broadcaster,
     stateful_client_work,
 )
-from ._server_optimizers import server_adagrad, server_adam, server_momentum, server_yogi
 
 __all__ = [
     "Broadcaster",

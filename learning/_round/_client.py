@@ -16,7 +16,8 @@ from fedjax_core._util._trees import cast_like, is_key, wide_zeros
 
 from ..models._model import Model, ModelWeights, as_output
 from ._metrics import Sums, add_sums, batch_sums
-from ._optimizers import Loss, at_round, initial_state, take_step
+from ._optimizers import at_round
+from ._steps import Loss, initial_state, take_step
 
 
 class _Carry(NamedTuple):
@@ -181,7 +182,7 @@ class Client:
 
         def whole(leaves: list[Any]) -> Any:
             old, structure = jax.tree.flatten(first)
-            return structure.unflatten(map(_latest, old, leaves))
+            return jax.tree.unflatten(structure, map(_latest, old, leaves))
 
         def advance(trainable: Any, state: Any, batch: _Batch) -> tuple[Any, Any]:
             used = batch.gradient

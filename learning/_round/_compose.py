@@ -32,6 +32,7 @@ class LearningProcess:
     ) -> None:
         self._parts, self._settings, self._population = parts, settings, population
         is_complete = population is not None or not self.needs_population
+        self._copy: LearningProcess | None = None
         self._versions = ModelVersions(self.model)
         self._computations = build_round(parts, population, self._versions) if is_complete else None
 
@@ -65,8 +66,6 @@ class LearningProcess:
         """Whether it keeps a table by client, so that it needs `for_population`."""
         return self._parts.client_work.needs_population or self.aggregator.needs_population
 
-    _has_tables = needs_population
-
     def for_population(self, num_clients: int) -> "LearningProcess":
         """This process, with its tables by client sized for `num_clients`. `simulate` calls it.
 
@@ -78,7 +77,10 @@ class LearningProcess:
             self._computations = build_round(self._parts, self._population, self._versions)
         if not self.needs_population or num_clients == self._population:
             return self
-        return LearningProcess(self._parts, self._settings, num_clients)
+        # The copy is kept, so that a second run compiles nothing, or notices a redefinition.
+        if self._copy is None or self._copy._population != num_clients:
+            self._copy = LearningProcess(self._parts, self._settings, num_clients)
+        return self._copy.for_population(num_clients)
 
     def _built(self) -> tuple[fc.Computation, fc.Computation]:
         if self._computations is None:
@@ -101,12 +103,13 @@ class LearningProcess:
 
     def get_client_states(self, state: Any) -> Any:
         """What each client keeps between rounds, with one row for each of `train.client_ids`."""
-        if not self._parts.client_work.needs_population or "clients" not in state["client_work"]:
+        work = state["client_work"] if self._parts.client_work.needs_population else None
+        if not isinstance(work, Mapping) or "clients" not in work:
             raise ValueError(
                 "This algorithm's clients keep no state. Those of `scaffold` and of "
                 "`stateful_client_work` do; an aggregator's tables are in state['aggregator']."
             )
-        return state["client_work"]["clients"]
+        return work["clients"]
 
     def set_model_weights(self, state: Any, weights: Any) -> OrderedDict[str, Any]:
         """A copy of `state` with these `ModelWeights`, or these trainable parameters."""

@@ -1,6 +1,7 @@
 """Client work from one client's function: keys, state, screening and pooled metrics."""
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -8,7 +9,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
 
 import fedjax_core as fc
 from fedjax_core._util._checks import check_instance, check_optimizer
@@ -46,7 +46,7 @@ def local_training(
     server_step: Callable[[Server], tuple[Any, Any]] | None = None,
     initialize: Callable[[ModelWeights, Any], Mapping[str, Any]] | None = None,
     initialize_client: Callable[[ModelWeights], Any] | None = None,
-    shared: Callable[[Any], Any] = lambda state: state,
+    shared: Callable[[Any], Any] | None = None,
     upload_like: Callable[[Any], Any] | None = None,
 ) -> ClientWork:
     """Client work in which each client goes over its batches. By default it is FedAvg's.
@@ -74,12 +74,18 @@ def local_training(
         server's state, a dict. The number is `None` unless clients keep a state.
       initialize_client: A local function from the initial `ModelWeights` to every client's first
         state, which is kept as in `stateful_client_work`.
-      shared: Picks what the clients get of the server's state. By default they get all of it.
+      shared: From the server's state to the part of it that clients get. By default they get none.
       upload_like: As for `ClientWork`.
     """
-    batching: dict[str, Any] = {"batch_size": batch_size, "epochs": epochs, "shuffle": shuffle}
-    # The copies of this one share one trace of the model.
-    blank = Client(model, None, None, None, local_steps=local_steps, **batching)
+    new_client = functools.partial(
+        Client,
+        model,
+        batch_size=batch_size,
+        epochs=epochs,
+        local_steps=local_steps,
+        shuffle=shuffle,
+    )
+    new_client(None, None, None)  # Checks the settings.
     is_uniform = _is_uniform(client_weighting, aggregator)
     if client_step is None or optimizer is not None:
         check_optimizer("client_optimizer", optimizer)
@@ -94,17 +100,23 @@ def local_training(
         # The process's seed replaces the key.
         return OrderedDict(key=any_key(), round=jnp.int32(0), **own)
 
-    def train_client(given: Any) -> Any:
-        client = blank.replace(**at_round(given, given["round"]))
-        trained = client.train(optimizer) if client_step is None else client_step(client)
-        _check_step(trained, server_step is not None, initialize_client is not None)
-        return _screened(client, trained, is_uniform)
-
     def work(state: fc.Value, kept: fc.Value | None, weights: fc.Value, data: fc.Value) -> Output:
+        blank = new_client(None, None, None)  # Its copies share one trace of the model.
+
+        def train_client(given: Any) -> Any:
+            client = blank.replace(**given)
+            client = client.replace(state=at_round(client.state, client.round))
+            trained = client.train(optimizer) if client_step is None else client_step(client)
+            _check_step(trained, server_step is not None, initialize_client is not None)
+            return _screened(client, trained, is_uniform)
+
+        own = _own(
+            state if initialize is None else fc.federated_map(at_round, (state, state.round))
+        )
         key = fc.federated_map(jax.random.fold_in, (state.key, state.round))
         given = OrderedDict(weights=weights, data=data, key=fc.federated_split_key(key))
         given["round"] = fc.federated_broadcast(state.round)
-        if own := _server_state(state):
+        if shared is not None:
             given["shared"] = fc.federated_broadcast(shared(own))
         if kept is not None:
             given["state"] = kept
@@ -122,9 +134,14 @@ def local_training(
                 "and reach the model without noise. Send them as part of the update, as mime_lite "
                 "does with aggregate_gradients=True, or use another algorithm."
             )
-        old = OrderedDict((name, x) for name, x in state.items() if name not in _CLOCK)
-        new, update = server_step(server._replace(state=old, direct=direct))
-        state = OrderedDict(state, **{name: new[name] for name in old})
+        new, update = server_step(server._replace(state=_own(state), direct=direct))
+        new, names = _by_name(new), list(_own(state))
+        if not isinstance(new, Mapping) or new.keys() != set(names):
+            raise TypeError(
+                f"`server_step` must give a dict with `initialize`'s names, {names}, and then "
+                f"the update, but the first of its results is {str(new)[:200]}."
+            )
+        state = OrderedDict(state, **{name: new[name] for name in names})
         return state if initialize_client is None else server.state | {"server": state}, update
 
     if initialize_client is None:
@@ -150,11 +167,21 @@ def _is_uniform(weighting: str | None, aggregator: AggregationFactory | None) ->
     return weighting == "uniform" or not aggregator.is_weighted
 
 
-def _server_state(state: Any) -> OrderedDict[str, fc.Value]:
-    """What `initialize` made, with any `by_round` optimizers in it set to this round."""
-    names = [name for name in state.type_signature.member.names if name not in _CLOCK]
-    current = fc.federated_map(at_round, (state, state.round)) if names else state
-    return OrderedDict((name, current[name]) for name in names)
+def _by_name(state: Any) -> Any:
+    """A dict as it is, or the fields of a placed struct as a dict."""
+    if not isinstance(state, fc.Value):
+        return state
+    struct = getattr(state.type_signature, "member", state.type_signature)
+    return (
+        OrderedDict(zip(struct.names, state, strict=True))
+        if isinstance(struct, fc.StructType)
+        else state
+    )
+
+
+def _own(state: Any) -> OrderedDict[str, fc.Value]:
+    """The part of the server's state that `initialize` made."""
+    return OrderedDict((name, x) for name, x in _by_name(state).items() if name not in _CLOCK)
 
 
 def _check_step(trained: Any, has_server_step: bool, has_table: bool) -> None:
@@ -187,13 +214,3 @@ def _screened(client: Client, trained: Trained, is_uniform: bool) -> tuple[Any, 
     (update, weight, sums, direct), (extras, state) = select(is_finite, (sent, kept), rejected)
     sums = OrderedDict(sums, rejected_clients=jnp.int32(~is_finite))
     return ClientResult(update, weight, extras), sums, direct, state
-
-
-class Trainer:
-    def __init__(self, model: Model, batch_size: int, epochs: int, steps: Any, shuffle: bool):
-        settings: Any = {"epochs": epochs, "local_steps": steps, "shuffle": shuffle}
-        self._client = Client(model, None, None, None, batch_size=batch_size, **settings)
-
-    def train(self, optimizer: Any, start: Any, data: Any, key: Array) -> Any:
-        weights = self._client.replace(weights=start, data=data, key=key).train(optimizer).weights
-        return type("Trained", (), {"weights": staticmethod(lambda start: weights)})

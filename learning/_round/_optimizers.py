@@ -1,4 +1,4 @@
-"""How a round runs an optax optimizer: its rate by round, its keys, and the loss that it needs."""
+"""optax optimizers for rounds: rates by round, penalties, and the server optimizers."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,21 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from fedjax_core._util._checks import check_optimizer
-from fedjax_core._util._trees import cast_like, is_key, widen
-from fedjax_core._xla._jaxprs import inputs_reaching
-
-Optimizer = optax.GradientTransformation
-
-# optax has no way to ask what a transformation needs, and some refuse what they do not need.
-# So a step offers these keywords in turn, and the optimizer gets the first set that it can use.
-_OFFERS = (
-    ("value",),
-    ("value", "grad", "value_fn"),
-    ("obj_fn",),
-    ("grad_fn",),
-    ("value", "grad", "value_fn", "obj_fn", "grad_fn"),
+from fedjax_core._util._checks import (
+    check_above_zero,
+    check_at_least_zero,
+    check_between,
+    check_optimizer,
 )
+from fedjax_core._util._trees import cast_like, is_key, wide_zeros, widen
+
+from ._steps import Optimizer, may_be_key_data
 
 
 class ByRoundState(NamedTuple):
@@ -93,8 +87,9 @@ def _with_settings_of(fresh: Any, state: Any) -> Any:
     def refresh(new: Any, old: Any) -> Any:
         if not is_injected(old):
             return old
-        rates = {name: x for name, x in new.hyperparams.items() if not _may_be_key(x)}
-        return old._replace(hyperparams=old.hyperparams | rates)
+        # Keys have been reseeded, and must stay so.
+        keys = {k: x for k, x in old.hyperparams.items() if is_key(x) or may_be_key_data(x)}
+        return old._replace(hyperparams=new.hyperparams | keys)
 
     return jax.tree.map(refresh, fresh, state, is_leaf=is_injected)
 
@@ -144,136 +139,90 @@ def with_penalty(optimizer: Optimizer, penalty: Callable[[Any], Array]) -> Optim
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-class Loss(NamedTuple):
-    """A batch's mean loss at the current weights, and the function that gives it at others."""
+def server_momentum(learning_rate: Any, momentum: Any = 0.9) -> Optimizer:
+    """FedAvgM: `m = momentum * m + update`, and a step of `learning_rate * m`.
 
-    value: Array
-    function: Callable[[Any], Array]
-
-
-def _any_loss() -> Loss:
-    """It stands in for the loss where only shapes matter."""
-    return Loss(jnp.float32(0), lambda w: jnp.float32(optax.tree.norm(w)))
-
-
-class RawKey(NamedTuple):
-    """A key that its optimizer keeps as uint32 data. It is held typed, so that it is reseeded."""
-
-    key: Array
-
-
-def initial_state(optimizer: Optimizer, trainable: Any) -> Any:
-    """The state that `take_step` starts from. Per-example transformations are refused."""
-    state = optimizer.init(trainable)
-    _refuse_per_example(optimizer, state, trainable)
-
-    def step(state: Any, trainable: Any) -> Any:
-        return take_step(optimizer, trainable, state, trainable, _any_loss())
-
-    # A float32 setting promotes the state of half-precision weights, but a state keeps one type.
-    widest = jax.dtypes.canonicalize_dtype(float).itemsize
-    if any(x.dtype.itemsize < widest for x in jax.tree.leaves(trainable)):
-        _, stepped = jax.eval_shape(step, state, trainable)
-        state = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, stepped)
-
-    leaves, structure = jax.tree.flatten(state)
-    if not any(map(_may_be_key_data, leaves)):
-        return state
-    are_keys = inputs_reaching(jax.make_jaxpr(step)(state, trainable), ["random_wrap"])
-    return structure.unflatten(
-        RawKey(jax.random.wrap_key_data(x)) if is_used and _may_be_key_data(x) else x
-        for x, is_used in zip(leaves, are_keys, strict=False)
-    )
-
-
-def take_step(
-    optimizer: Optimizer, gradient: Any, state: Any, trainable: Any, loss: Loss | None
-) -> tuple[Any, Any]:
-    """The new weights and the optimizer's new state. The server has no `loss` to give."""
-
-    def is_raw(node: Any) -> bool:
-        return isinstance(node, RawKey)
-
-    def unwrap(node: Any) -> Any:
-        return jax.random.key_data(node.key) if is_raw(node) else node
-
-    def wrap(old: Any, new: Any) -> Any:
-        return RawKey(jax.random.wrap_key_data(new)) if is_raw(old) else new
-
-    own = jax.tree.map(unwrap, state, is_leaf=is_raw)
-    changes, own = _update(optimizer, gradient, own, trainable, loss)
-    return optax.apply_updates(trainable, changes), jax.tree.map(wrap, state, own, is_leaf=is_raw)
-
-
-def _update(
-    optimizer: Optimizer, gradient: Any, state: Any, trainable: Any, loss: Loss | None
-) -> tuple[Any, Any]:
-    """Only an optimizer that cannot step without the loss is given it."""
-    try:
-        return optimizer.update(gradient, state, trainable)
-    except (TypeError, ValueError) as error:
-        failure = error
-    value, function = loss or _any_loss()
-    at_hand = {
-        "value": value,
-        "grad": gradient,
-        "value_fn": function,
-        "obj_fn": function,
-        "grad_fn": lambda w, step: jax.grad(function)(w),
-    }
-    update = optax.with_extra_args_support(optimizer).update
-    for names in _OFFERS:
-        try:
-            result = update(gradient, state, trainable, **{name: at_hand[name] for name in names})
-        except (TypeError, ValueError):
-            continue
-        if loss is None:
-            raise TypeError(
-                f"This optimizer needs the loss (optax's `{'`, `'.join(names)}`), but it steps at "
-                "the server, which has only the aggregate. Use it as the client optimizer of an "
-                "algorithm other than mime_lite, and choose another for the server."
-            ) from None
-        return result
-    if missing := str(failure).partition("() missing ")[2]:
-        raise TypeError(
-            f"The optimizer's `update` lacks {missing}. A client offers `{'`, `'.join(at_hand)}`, "
-            "and the server nothing. Bind any other argument yourself, and wrap the transformation "
-            "only in ones that pass on extra arguments, as optax.chain does."
-        ) from failure
-    raise failure
-
-
-def _refuse_per_example(optimizer: Optimizer, state: Any, trainable: Any) -> None:
-    """Such a transformation would take a weight's first axis for the batch, and average over it.
-
-    Given gradients with two more axes, it gives updates with one. Any other keeps both, ignores
-    both, or fails.
+    As for all the server optimizers, `learning_rate` is a number, or a function of the round.
     """
-
-    def changes(gradient: Any, state: Any, trainable: Any) -> Any:
-        return _update(optimizer, gradient, state, trainable, _any_loss())[0]
-
-    def is_dp_sgd(node: Any) -> bool:
-        return isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState)
-
-    stacked = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, 3, *x.shape), x.dtype), trainable)
-    try:
-        shapes = jax.eval_shape(changes, stacked, state, trainable)
-        drops = jax.tree.leaves(jax.tree.map(lambda x, w: x.ndim == w.ndim + 1, shapes, trainable))
-    except Exception:
-        # The trial also fails inside a wrapper that branches, such as optax.MultiSteps.
-        drops = list(map(is_dp_sgd, jax.tree.leaves(state, is_leaf=is_dp_sgd)))
-    if any(drops):
-        raise TypeError(
-            "This optimizer needs one gradient for each example, as optax.contrib.dpsgd does, but "
-            "it would get a mean gradient, and take the weights' first axis for the batch. For "
-            "privacy, use aggregators.DifferentiallyPrivateFactory as the aggregator."
-        )
+    check_between(0, 1, "[)", momentum=momentum)
+    return _at_rate(lambda rate: optax.sgd(rate, momentum), learning_rate)
 
 
-def _may_be_key(leaf: Any) -> bool:
-    return is_key(leaf) or _may_be_key_data(leaf)
+def server_adam(
+    learning_rate: Any, b1: Any = 0.9, b2: Any = 0.99, tau: Any = 1e-3, initial_accumulator: Any = 0
+) -> Optimizer:
+    """FedAdam: a step of `learning_rate * m / (sqrt(v) + tau)`, as in Reddi et al. (2021).
+
+    Unlike optax's Adam, it corrects no bias.
+
+    Args:
+      learning_rate: A number, or a function of the round.
+      b1: `m = b1 * m + (1 - b1) * update`, from zero.
+      b2: `v = b2 * v + (1 - b2) * update**2`.
+      tau: Limits the step where `v` is small.
+      initial_accumulator: The first `v`.
+    """
+    check_between(0, 1, "[)", b2=b2)
+
+    def accumulate(v: Array, square: Array) -> Array:
+        return b2 * v + (1 - b2) * square
+
+    return _adaptive(accumulate, learning_rate, b1, tau, initial_accumulator)
 
 
-def _may_be_key_data(leaf: Any) -> bool:
-    return getattr(leaf, "dtype", None) == jnp.uint32 and leaf.ndim > 0
+def server_yogi(
+    learning_rate: Any, b1: Any = 0.9, b2: Any = 0.99, tau: Any = 1e-3, initial_accumulator: Any = 0
+) -> Optimizer:
+    """FedYogi: as `server_adam`, with `v -= (1 - b2) * update**2 * sign(v - update**2)`."""
+    check_between(0, 1, "[)", b2=b2)
+
+    def accumulate(v: Array, square: Array) -> Array:
+        return v - (1 - b2) * square * jnp.sign(v - square)
+
+    return _adaptive(accumulate, learning_rate, b1, tau, initial_accumulator)
+
+
+def server_adagrad(
+    learning_rate: Any, b1: Any = 0, tau: Any = 1e-3, initial_accumulator: Any = 0
+) -> Optimizer:
+    """FedAdagrad: as `server_adam`, with `v += update**2`, and by default without momentum."""
+    return _adaptive(jnp.add, learning_rate, b1, tau, initial_accumulator)
+
+
+class Moments(NamedTuple):
+    m: Any
+    v: Any
+
+
+def _adaptive(
+    accumulate: Callable[[Array, Array], Array], learning_rate: Any, b1: Any, tau: Any, first_v: Any
+) -> Optimizer:
+    check_between(0, 1, "[)", b1=b1)
+    check_above_zero(tau=tau)
+    check_at_least_zero(initial_accumulator=first_v)
+
+    def init(params: Any) -> Moments:
+        zeros = wide_zeros(params)
+        return Moments(zeros, jax.tree.map(lambda v: v + jnp.asarray(first_v, v.dtype), zeros))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Moments]:
+        updates = cast_like(updates, state.m)
+        m = jax.tree.map(lambda m, g: b1 * m + (1 - b1) * g, state.m, updates)
+        v = jax.tree.map(lambda v, g: accumulate(v, g * jnp.conj(g)), state.v, updates)
+        state = cast_like(Moments(m, v), state)
+        return jax.tree.map(lambda m, v: m / (_root(v) + tau), *state), state
+
+    scaling = optax.GradientTransformation(init, update)
+    return _at_rate(lambda rate: optax.chain(scaling, optax.scale(-rate)), learning_rate)
+
+
+def _root(v: Array) -> Array:
+    """A square root whose derivative at 0 is finite, so that a run can be differentiated."""
+    return jnp.where(v == 0, 0, jnp.sqrt(jnp.where(v == 0, 1, v)))
+
+
+def _at_rate(make: Callable[[Any], Any], learning_rate: Any) -> Optimizer:
+    if callable(learning_rate):
+        return by_round(make, learning_rate)
+    check_at_least_zero(learning_rate=learning_rate)
+    return make(learning_rate)

@@ -18,7 +18,7 @@ from fedjax_core._util._trees import all_finite, any_key, is_key
 from fedjax_core.aggregators import UniformQuantizationFactory
 
 from ..models._model import Model, ModelWeights
-from ._optimizers import initial_state, take_step
+from ._steps import initial_state, take_step
 
 Output = fc.MeasuredProcessOutput
 

@@ -110,15 +110,6 @@ def build_round(
     return initialize, run_round
 
 
-def receive(
-    work: ClientWork, state: Any, trainable: fc.Value, aggregate: fc.Value, is_valid: fc.Value
-) -> tuple[Any, ...]:
-    if work.server_step is None:
-        return state, aggregate, is_valid
-    weight = fc.federated_value(1.0, fc.CLIENTS)
-    return *work.server_step(Server(state, trainable, aggregate, is_valid, True, weight)), is_valid
-
-
 def upload_type(work: ClientWork) -> fc.Type:
     """The type of what each client gives the aggregator."""
     shapes = work.model._shapes

@@ -141,3 +141,12 @@ def test_a_seed_fixes_a_run_in_any_process_order_and_chunk_size():
     ours = run_with_dropout()
     assert other.strip() == str(ours)
     assert_matches(run_with_dropout(direction=-1, chunk_size=3), ours)
+
+
+@pytest.mark.parametrize("aggregator", [None, aggregators.MedianFactory()])
+def test_a_round_without_examples_has_no_loss(aggregator):
+    process = learning.fed_avg(SLOPE, SGD, aggregator=aggregator)
+    for ids, rejected in (([0, 1], 2), ([2], 0), ([], 0)):
+        metrics = one_round(process, clients([NAN], [INF], []), ids)[1]["train"]
+        assert np.isnan(metrics["loss"])
+        assert (metrics["num_examples"], metrics["rejected_clients"]) == (0, rejected)

@@ -1,5 +1,10 @@
 """SCAFFOLD, and the state by client that it is built on."""
 
+import inspect
+import re
+import runpy
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,13 +18,24 @@ from fedjax_core.learning.data import FederatedDataset
 from support import plain
 
 
+@pytest.fixture(scope="module", params=["built in", "outside the package"])
+def scaffold(request, tmp_path_factory):
+    """SCAFFOLD itself, and a user's copy of its file in which only the imports are changed."""
+    if request.param == "built in":
+        return learning.scaffold
+    source = Path(inspect.getsourcefile(learning.scaffold)).read_text()
+    copy = tmp_path_factory.mktemp("user") / "my_scaffold.py"
+    copy.write_text(re.sub(r"(?m)^from \.\S* import", "from fedjax_core.learning import", source))
+    return runpy.run_path(str(copy))["scaffold"]
+
+
 def server_variate(state):
     return state["client_work"]["server"]["variates"]["mean"]
 
 
-def test_variates_are_mean_gradients_and_the_servers_is_over_the_population(executor):
+def test_variates_are_mean_gradients_and_the_servers_is_over_the_population(scaffold, executor):
     data = clients([1] * 2, [3] * 5, [NAN], [])
-    process = learning.scaffold(SLOPE, optax.sgd(0.1), batch_size=1).for_population(10)
+    process = scaffold(SLOPE, optax.sgd(0.1), batch_size=1).for_population(10)
     state = None
     # In the second round both clients' corrected gradients are 0.4.
     for expected in (-(2 * 0.2 + 5 * 1.5) / 7, -(2 * 0.28 + 5 * 1.7) / 7):
@@ -29,9 +45,9 @@ def test_variates_are_mean_gradients_and_the_servers_is_over_the_population(exec
         assert metrics["train"]["rejected_clients"] == 1
 
 
-def test_the_variate_is_option_two_of_the_paper():
+def test_the_variate_is_option_two_of_the_paper(scaffold):
     model = learning.Model(SLOPE.init, lambda w, b, mask, key: b["x"] * (w - b["x"]) ** 2 / 2)
-    process = learning.scaffold(model, optax.sgd(0.1), local_steps=4).for_population(3)
+    process = scaffold(model, optax.sgd(0.1), local_steps=4).for_population(3)
     x, c, own, curvature = 0.0, 0.0, np.zeros(3), np.array([1.0, 2.0, 3.0])
     cohorts, expected = [[0, 1], [2], [1, 2], [0, 2]], []
     for ids in cohorts:
@@ -51,18 +67,15 @@ UNEQUAL = FederatedDataset.from_arrays({"a": [1.0, 4, 4, 4], "x": [0.0, 1, 1, 1]
 
 @pytest.mark.parametrize(("weighting", "optimum"), [("uniform", 4 / 5), ("examples", 12 / 13)])
 def test_scaffold_reaches_the_optimum_of_unequal_quadratics_and_fed_avg_does_not(
-    weighting, optimum
+    scaffold, weighting, optimum
 ):
     def last(process, cohorts):
         return trajectory(process.for_population(2), UNEQUAL, cohorts)[0][-1]
 
     settings = {"local_steps": 10, "client_weighting": weighting}
-    scaffold = learning.scaffold(
-        QUADRATIC, optax.sgd(0.05), variate_weighting=weighting, **settings
-    )
-    scaffold = scaffold.for_population(2)
-    assert last(scaffold, [[0, 1]] * 60) == pytest.approx(optimum, abs=1e-5)
-    assert last(scaffold, [[0], [1]] * 60) == pytest.approx(optimum, abs=1e-5)
+    process = scaffold(QUADRATIC, optax.sgd(0.05), variate_weighting=weighting, **settings)
+    assert last(process, [[0, 1]] * 60) == pytest.approx(optimum, abs=1e-5)
+    assert last(process, [[0], [1]] * 60) == pytest.approx(optimum, abs=1e-5)
     # FedAvg stops where the clients' moves, each a share of the way to its optimum, cancel.
     pulls = 1 - 0.95**10, (1 - 0.8**10) * (3 if weighting == "examples" else 1)
     drifted = last(learning.fed_avg(QUADRATIC, optax.sgd(0.05), **settings), [[0, 1]] * 60)
@@ -70,9 +83,9 @@ def test_scaffold_reaches_the_optimum_of_unequal_quadratics_and_fed_avg_does_not
     assert optimum - drifted > 0.05
 
 
-def test_simulate_sizes_the_tables_of_both_the_algorithm_and_the_aggregator():
+def test_simulate_sizes_the_tables_of_both_the_algorithm_and_the_aggregator(scaffold):
     feedback = aggregators.ErrorFeedbackFactory(aggregators.SignFactory(aggregators.MeanFactory()))
-    process = learning.scaffold(SLOPE, optax.sgd(1.0), aggregator=feedback)
+    process = scaffold(SLOPE, optax.sgd(1.0), aggregator=feedback)
     run = learning.simulate(
         process, clients([1], [2], [6]), rounds=1, clients_per_round=3, progress=False
     )
@@ -80,13 +93,13 @@ def test_simulate_sizes_the_tables_of_both_the_algorithm_and_the_aggregator():
     assert run.state["aggregator"]["residuals"].shape == (3,)
 
 
-def test_a_hand_loop_is_told_to_size_the_table():
+def test_a_hand_loop_is_told_to_size_the_table(scaffold):
     with pytest.raises(ValueError, match=r"for_population\(train.num_clients\)"):
-        learning.scaffold(SLOPE, optax.sgd(1.0)).initialize()
+        scaffold(SLOPE, optax.sgd(1.0)).initialize()
 
 
-def test_a_table_that_cannot_fit_is_refused_with_its_size():
-    process = learning.scaffold(learning.models.linear(999, 1000), optax.sgd(1.0))
+def test_a_table_that_cannot_fit_is_refused_with_its_size(scaffold):
+    process = scaffold(learning.models.linear(999, 1000), optax.sgd(1.0))
     with pytest.raises(ValueError, match=r"400,000\.4 GB: 100,000,000 clients, with 4,000,004 b"):
         process.for_population(10**8)
 

@@ -1,1 +1,0 @@
-from ._optimizers import by_round  # noqa: F401
