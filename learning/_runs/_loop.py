@@ -93,6 +93,7 @@ class Plan:
       rounds: The last round that any privacy budget allows.
       state: The initial state. `drive` takes it out of the plan, and may overwrite its arrays.
       initialize: The function without arguments that made `state`, if there is one.
+      settings: Further JSON that a resume compares.
       allow_changes: `None` if the caller does not offer it to the user.
       on_records: Gets the new rounds as they are recorded.
     """
@@ -102,6 +103,7 @@ class Plan:
     rounds: int
     state: Any
     initialize: Callable[[], Any] | None = None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     evaluation: Evaluation | None = None
     tracker: EpsilonTracker | None = None
     callbacks: Callbacks = dataclasses.field(default_factory=Callbacks)
@@ -179,7 +181,7 @@ def _checkpointer(plan: Plan, state: Any) -> Checkpointer | None:
         initialize=plan.initialize,
         train=source.data,
         capacity=source.first_capacity,
-        settings=source.settings,
+        settings=source.settings | plan.settings,
         evaluations=evaluations,
     )
     return Checkpointer(

@@ -227,6 +227,7 @@ def _drawn_again(header: dict[str, Any], source: CohortSource) -> Cohorts:
         if saved["sampling"] != "given":
             names = "clients_per_round", "sampling", "seed", "client_dropout"
             source = CohortSource(data, *(saved[name] for name in names))
+            source.check_rounds(done)
         cohorts, digest = Cohorts(data.client_ids), ""
         for number in range(1, done + 1):
             indices = source.draw(number, cohorts)

@@ -343,8 +343,6 @@ class CohortSource:
         self.cohorts = Cohorts(data.client_ids)
         self._largest = max(self.population, _LARGEST_COHORT)
         self._needs_distinct_clients = False
-        self.check_rounds(1)
-        check_integer("clients_per_round", clients_per_round or 1, 1, self._largest)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -361,7 +359,9 @@ class CohortSource:
         }
 
     def check_rounds(self, rounds: int) -> None:
+        """To be called before any cohort is drawn. It raises if the run cannot be served."""
         self.sampler.check(self.data, self.clients_per_round, rounds)
+        check_integer("clients_per_round", self.clients_per_round or 1, 1, self._largest)
 
     def accountant(self, aggregator: Any) -> PrivacyAccountant:
         """The sampler's analysis. From now on, a cohort that names a client twice is refused.

@@ -42,6 +42,7 @@ from ._watching import (
     takes,
 )
 
+_MOST_ROUNDS = 10**8  # A round takes about a kilobyte of the history.
 _GIVEN_STATE = (
     "It does not cover what `initial_state` had learned before, and the seed that made that state "
     "must be secret too."
@@ -127,6 +128,7 @@ def simulate(
     rounds = check_integer("rounds", rounds, 1)
     seed = check_integer("seed", seed, 0, MAX_SEED)
     source = CohortSource(train, clients_per_round, sampling, seed, client_dropout)
+    source.check_rounds(rounds)
     evaluated = by_name(eval_data)
     eval_every = check_interval("eval_every", eval_every, "eval_data", eval_data)
     criterion = None if keep_best is None else best_criterion(keep_best)
@@ -157,6 +159,14 @@ def simulate(
         log_formats=formats,
     )
 
+    # A huge `rounds` is a way to say "until it stops", or "until I interrupt it".
+    ways_out = plan.callbacks.every, early_stopping, target_epsilon, checkpoint_dir, log_dir
+    if rounds > _MOST_ROUNDS and not any(ways_out):
+        raise ValueError(
+            f"`rounds` is {rounds:,}, and the history of over {_MOST_ROUNDS:,} rounds would not "
+            "fit in memory. Give fewer, or something that stops the run."
+        )
+
     with executor or contextlib.nullcontext():
         plan.state = initialize()
         if initial_state is not None:
@@ -166,7 +176,6 @@ def simulate(
             budget = delta, target_epsilon, hypothetical_population
             plan.tracker = EpsilonTracker(process, plan.state, source, rounds, *budget)
             plan.rounds = plan.tracker.last_round
-        source.check_rounds(plan.rounds)
         advice = Advice("", "")
         if isinstance(process, LearningProcess):
             is_eval_bad = False

@@ -45,7 +45,7 @@ def test_the_recorded_cohorts_are_those_that_trained(sampling, place):
     stop = [lambda record, state: record["round"] == 12]
     settings = {"client_dropout": 0.3, "callbacks": stop, "callback_every": 12}
 
-    run = simulate(40, train=TRAIN.keep_on(place), sampling=sampling, **settings)
+    run = simulate(10**9, train=TRAIN.keep_on(place), sampling=sampling, **settings)
 
     # Client `i` holds 2**i examples.
     examples = [sum(2**i for i in cohort) for cohort in run.cohorts]
@@ -89,6 +89,17 @@ def test_a_samplers_arguments_are_compared_before_they_change_a_cohort(tmp_path)
         simulate(2, sampling=Rested(2), checkpoint_dir=tmp_path)
 
 
+def test_a_sampler_may_refuse_a_run_before_it_is_asked_for_a_cohort():
+    class Pairs(Rested):
+        def check(self, data, clients_per_round, rounds):
+            if rounds % 2:
+                raise ValueError(f"{rounds} rounds make no pairs.")
+
+    assert len(simulate(2, sampling=Pairs(1)).cohorts) == 2
+    with pytest.raises(ValueError, match="3 rounds make no pairs"):
+        simulate(3, sampling=Pairs(1))
+
+
 def test_no_epsilon_holds_without_an_analysis_or_with_a_client_twice():
     class Twice(learning.Sampler):
         def sample(self, context):
@@ -111,6 +122,7 @@ def test_no_epsilon_holds_without_an_analysis_or_with_a_client_twice():
         ({"sampling": lambda *_: itertools.repeat(0)}, "at most 1,048,576 clients"),
         ({"sampling": Rested}, "needs an instance"),
         ({"rounds": 10**18}, "`rounds` must be at most"),
+        ({"rounds": 10**9}, "would not fit in memory"),
     ],
 )
 def test_absurd_sizes_are_refused_without_taking_the_memory(settings, words):
