@@ -94,7 +94,9 @@ def _initial_changes(saved: Json, now: Json) -> Iterator[str]:
     if agree(saved["initialize"], now["initialize"]) and not now["initialize"]["calls_python"]:
         return
     for path, old in saved["initial"].items():
-        if old != (new := now["initial"][path]):
+        # A process's own keys follow from the seed, or are fresh entropy in each call.
+        is_own_key = saved["initialize"] and now["initialize"] and "key" in now["state"][path]
+        if old != (new := now["initial"][path]) and not is_own_key:
             subject = f"the initial value of `{path}`"
             yield f"{subject} differs" if old.startswith("sha256") else _was(subject, old, new)
 

@@ -76,7 +76,7 @@ def describe_model(model: Model, data: FederatedDataset, training: bool) -> Evid
     if (stated := model._settings) is not None:
         texts = {name: _text(value) for name, value in stated.items()}
         if "apply" in stated:
-            texts["apply"] = _with_derivative(stated["apply"], shapes, batch["x"])
+            texts["apply"] = _describe_apply(stated["apply"], shapes, batch["x"], training)
         if None not in texts.values():
             evidence["text"] = ", ".join(f"{name}={text}" for name, text in sorted(texts.items()))
     return evidence
@@ -138,7 +138,8 @@ def describe_factory(factory: Any, trainable: Any, population: int, capacity: in
 
     evidence = describe(factory)
     with contextlib.suppress(SyntaxError, LookupError, AttributeError, TypeError, ValueError):
-        if describe(_built(ast.parse(repr(factory), mode="eval").body)) == evidence:
+        rebuilt = _built(ast.parse(repr(factory), mode="eval").body)
+        if rebuilt == factory or describe(rebuilt) == evidence:
             return evidence | {"text": repr(factory)}
     return evidence
 
@@ -156,12 +157,12 @@ def _built(node: ast.expr) -> Any:
     return ast.literal_eval(node)
 
 
-def _with_derivative(apply: Callable[..., Any], params: Any, x: Any) -> str:
+def _describe_apply(apply: Callable[..., Any], params: Any, x: Any, training: bool) -> str:
     def pulled_back(params: Any, x: Any) -> Any:
         outputs, pull_back = jax.vjp(lambda params: apply(params, x), params)
         return outputs, pull_back(outputs)
 
-    return traced(pulled_back, params, x)["digest"]
+    return traced(pulled_back if training else apply, params, x)["digest"]
 
 
 def _text(value: Any) -> str | None:

@@ -8,6 +8,7 @@ import importlib.metadata
 import json
 import math
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -22,14 +23,17 @@ from fedjax_core._util._text import printable
 from fedjax_core._util._trees import is_key
 from fedjax_core._xla._digest import without_addresses
 
+from .._round import LearningProcess
 from ..data import FederatedDataset
 from ._changes import Changes, Json, agree, is_version_1, recorded_changes, upgrades
 from ._evidence import describe_array, describe_model, describe_parts, describe_round, traced
+from ._records import training_metric
 
 _TRACED_LIBRARIES = "jax", "optax", "flax", "equinox"
 _SKETCH_WIDTH = 1021  # A prime, so that it lines up with no axis of a weight.
 _DIRECTIONS = np.cos(np.outer(np.sqrt([2, 3, 5, 7]), np.arange(1, _SKETCH_WIDTH + 1) ** 2))
 _REPLAYED_ROUNDS = 3  # Enough for a server's momentum to show in the clients' loss.
+_KNOWN_PARTS: weakref.WeakKeyDictionary[LearningProcess, Json] = weakref.WeakKeyDictionary()
 
 
 class Identity:
@@ -63,21 +67,22 @@ class Identity:
         self._process = process
         self._functions = {name: x for name, x in evaluations.items() if callable(x)}
         self._start = _sketch(self._weights(state))
+        program = describe_round(process, state, train, capacity)
         self.record: Json = {
             "settings": settings | getattr(process, "identity_settings", {}),
             "train": describe_data(train),
             "state": describe_leaves(state),
             "initial": _describe_values(state),
             "aggregator": without_addresses(getattr(process, "aggregator", None)),
-            "round": describe_round(process, state, train, capacity),
-            "parts": describe_parts(process, train, capacity),
+            "round": program,
+            "parts": _parts(process, program["digest"], train, capacity),
             "evaluations": {
                 name: {"data": "a function", "model": None}
                 if name in self._functions
                 else {"data": describe_data(x), "model": describe_model(process.model, x, False)}
                 for name, x in evaluations.items()
             },
-            "versions": _versions(),
+            "versions": versions(),
         }
         self.name = _hash(self.record)
         # Not in the name, because a factory without a seed puts fresh entropy into this program.
@@ -131,15 +136,16 @@ class Identity:
                 changes.initial.extend(_version_1_initial_changes(saved, state))
             is_proven = agree(saved["round"], now["round"]) and not now["round"]["calls_python"]
             now["first_step"] = saved["first_step"]
-        if allow_changes if changes.all else self._functions or not is_proven:
+        needs_round = allow_changes if changes.all else bool(self._functions) or not is_proven
+        if needs_round:
             state, _ = self._process.next(state, cohort(1))
             self.note_first_round(state)
+        if needs_round and not (changes.training or changes.layout or changes.initial):
             tolerance = _tolerance(saved, now, self._weights(state))
-            if not (changes.training or changes.layout or changes.initial):
-                with _reading_record():
-                    changes.evaluation.extend(self._function_changes(saved, tolerance))
-                    if not is_proven or upgrades(saved, now):
-                        changes.training.extend(self._first_step_changes(saved, tolerance))
+            with _reading_record():
+                changes.evaluation.extend(self._function_changes(saved, tolerance))
+                if not is_proven or upgrades(saved, now):
+                    changes.training.extend(self._first_step_changes(saved, tolerance))
             if is_version_1(saved) and not changes.all:
                 changes.training.extend(self._loss_changes(state, cohort, history, tolerance))
         if warn and not (changes.all or is_proven):
@@ -176,8 +182,8 @@ class Identity:
         """Replays the rounds after the first, where a record has too little to compare."""
         for number, record in enumerate(history[1:_REPLAYED_ROUNDS], 2):
             state, metrics = self._process.next(state, cohort(number))
-            if isinstance(record["train"], Mapping) and "loss" in record["train"]:
-                old, new = record["train"]["loss"], float(metrics["train"]["loss"])
+            if isinstance(old := training_metric(record, "loss"), float):
+                new = float(metrics["train"]["loss"])
                 if math.isfinite(old - new) and not _are_close(old, new, tolerance, 1e-6):
                     yield f"the loss in round {number} was {old:.5g}, and is now {new:.5g}"
                     return
@@ -196,6 +202,16 @@ def describe_leaves(tree: Any) -> dict[str, str]:
         path: f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
         for path, leaf in _by_path(tree).items()
     }
+
+
+def _parts(process: Any, digest: str, train: FederatedDataset, capacity: int) -> Json | None:
+    """They are traced once for as long as the process's round stays the same."""
+    if not isinstance(process, LearningProcess):
+        return describe_parts(process, train, capacity)
+    known = _KNOWN_PARTS.setdefault(process, {})
+    if digest not in known:
+        known[digest] = describe_parts(process, train, capacity)
+    return known[digest]
 
 
 def _describe_values(tree: Any) -> dict[str, str]:
@@ -276,7 +292,7 @@ def _reading_record() -> Iterator[None]:
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     """All that may trace the same algorithm to another program."""
     # Releases from a checkout share one number, so the source counts.
     source = hashlib.sha256()
@@ -284,8 +300,8 @@ def _versions() -> dict[str, str]:
     for folder in (*folders, Path(__file__).parents[1]):
         for path in sorted(folder.rglob("*.py")):
             source.update(path.read_bytes())
-    versions = {"fedjax-core": source.hexdigest()[:12], "backend": jax.default_backend()}
+    found = {"fedjax-core": source.hexdigest()[:12], "backend": jax.default_backend()}
     for name in _TRACED_LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
+            found[name] = importlib.metadata.version(name)
+    return found

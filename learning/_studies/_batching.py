@@ -16,6 +16,7 @@ from .._evaluation import Pieces, pool, pooled_evaluation
 from .._round import LearningProcess
 from .._runs._watching import Evaluated
 from ..data import FederatedDataset
+from ..models._model import Model
 
 Point = dict[str, float]
 Build = Callable[..., LearningProcess]
@@ -108,7 +109,7 @@ class BatchedRound:
         columns = {name: np.array([p[name] for p in filled], float) for name in self._varied}
         return {name: jnp.asarray(x if self.width > 1 else x[0]) for name, x in columns.items()}
 
-    def evaluator(self, evaluated: Evaluated) -> Callable[..., Any]:
+    def evaluator(self, evaluated: Evaluated, model: Model) -> Callable[..., Any]:
         """A function of the values, the seed, the number of points and the state of a batch."""
         if not isinstance(evaluated, FederatedDataset):
 
@@ -116,11 +117,11 @@ class BatchedRound:
                 return {_BY_RUN: [copy.copy(evaluated(x)) for x in self.states_of(state, count)]}
 
             return call_on_each
-        pieces = Pieces(evaluated, None)
+        pieces = Pieces(evaluated, None, model)
 
         def evaluate(values: Any, state: Any, cohort: fc.ClientValues, seed: Array) -> Any:
             process = self._traced(values)
-            computation = pooled_evaluation(process.model, pieces.batch_size)
+            computation = pooled_evaluation(process.model, pieces)
             return computation(process.get_model_weights(state), cohort, seed)
 
         is_batched = self.width > 1

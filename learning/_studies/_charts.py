@@ -186,7 +186,7 @@ def _measure_axis(ax: Any, measure: str) -> None:
     low, high = ax.dataLim.intervaly
     if measure == "accuracy":
         ax.set_ylim(min(0, low), max(100, high))
-    elif 0 < 30 * low < high:
+    elif 0 < 100 * low < high:
         ax.set_yscale("log")
         ax.yaxis.set_major_formatter("{x:g}")
     ax.set_ylabel(_AXES[measure])

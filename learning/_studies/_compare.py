@@ -186,6 +186,7 @@ class _Study:
     delta: float
     columns: list[Column]
     attackers: dict[int, np.ndarray]
+    _attack_evidence: dict[str, Evidence] = dataclasses.field(default_factory=dict)
 
     def process(self, aggregator: AggregationFactory) -> LearningProcess:
         process = self.algorithm(self.model, aggregator=aggregator)
@@ -234,19 +235,14 @@ class _Study:
         first = evaluation(first_state(self.plain.initialize, seed))
         return list(self.metrics({"eval": to_host(first)}))
 
-    @functools.cached_property
-    def attack_evidence(self) -> Callable[[Any], Evidence]:
+    def attack_evidence(self, column: Column) -> Evidence:
         """What an attack computes in front of a mean, so that a grid can grow by other attacks."""
-        like, size = as_weights(self.model._shapes).trainable, self.clients_per_round
-        known: dict[int, Evidence] = {}
-
-        def describe(attack: Any) -> Evidence:
-            if id(attack) not in known:
-                attacked = attack.wrap(MeanFactory(), [0])
-                known[id(attack)] = describe_factory(attacked, like, self.train.num_clients, size)
-            return known[id(attack)]
-
-        return describe
+        if column.label not in self._attack_evidence:
+            like, population = as_weights(self.model._shapes).trainable, self.train.num_clients
+            attacked = column.attack.wrap(MeanFactory(), [0])
+            evidence = describe_factory(attacked, like, population, self.clients_per_round)
+            self._attack_evidence[column.label] = evidence
+        return self._attack_evidence[column.label]
 
     @functools.cached_property
     def cohorts(self) -> dict[int, Cohorts]:
@@ -266,10 +262,8 @@ class _TrainingRuns(AggregatorRuns):
     ) -> None:
         super().__init__(factory, study.columns, study.attackers)
         self._study, self._store, self._label = study, store, label
-        self._plain, self._source = (
-            study.process(factory),
-            study.source(next(iter(study.attackers))),
-        )
+        self._plain = study.process(factory)
+        self._source = study.source(next(iter(study.attackers)))
         self._state = first_state(self._plain.initialize, self._source.seed)
         self._compiled: set[LearningProcess] = set()
 
@@ -289,7 +283,7 @@ class _TrainingRuns(AggregatorRuns):
                 raise ValueError("No epsilon holds for this sampling: it draws a client twice.")
             return tracker.spent(study.rounds)["epsilon"], tracker.statement()
 
-        return bits, self.privacy(account, source.accountant)
+        return bits, self.privacy(account, lambda x: source.accountant(self.build(x).aggregator))
 
     def measure(
         self, process: Any, aim: Callable[[Any], Any], column: Column, seed: int
@@ -299,7 +293,7 @@ class _TrainingRuns(AggregatorRuns):
         train = functools.partial(self._train, process, state, source)
         if self._store is None:
             return train()
-        attack, drawn = study.attack_evidence(column.attack), study.cohorts[seed]
+        attack, drawn = study.attack_evidence(column), study.cohorts[seed]
         settings = source.settings | {
             "rounds": study.rounds,
             "eval_every": study.eval_every,

@@ -10,12 +10,12 @@ import textwrap
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator
-from importlib.metadata import version
 from typing import Any
 
 from fedjax_core._util._files import check_folder, replacing
 from fedjax_core._util._text import printable
 
+from .._runs._identity import versions
 from . import _charts
 from ._results import Results, Table, add_metric, title
 
@@ -168,7 +168,7 @@ def _as_csv(cells: list[dict[str, Any]]) -> str:
 
 def _document(results: Results, heat_map: str | None) -> str:
     """It has no script, and fetches nothing."""
-    releases = ", ".join(f"{name} {version(name)}" for name in ("fedjax-core", "jax"))
+    releases = ", ".join(f"{name} {version}" for name, version in versions().items())
     lines = [
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',

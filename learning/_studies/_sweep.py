@@ -181,17 +181,18 @@ def sweep(
         raise TypeError("A sweep is compiled. To debug a run eagerly, use `simulate`.")
     build = _builder(make_process, points[0], train.num_clients)
     processes = [_checked(build, point) for point in points]
+    model = processes[0].model
 
     runs: dict[tuple[int, int], SweepRun] = {}
     with executor or contextlib.nullcontext(), contextlib.ExitStack() as stack:
         check_training_data(processes[0], train)
         tests = {name: x for name, x in evaluated.items() if isinstance(x, FederatedDataset)}
         for name, test in tests.items():  # Data that does not suit the model fails before any run.
-            check_eval_data(train, test, processes[0].model, argument_name(name))
-            evaluator(processes[0].model, test, None, 0)
+            check_eval_data(train, test, model, argument_name(name))
+            evaluator(model, test, None, 0)
         trackers = [_tracker(process, first_source, rounds, delta) for process in processes]
         batched = _batched_round(build, points, processes[0], first_source, runs_at_once)
-        evaluators = {name: batched.evaluator(x) for name, x in evaluated.items()}
+        evaluators = {name: batched.evaluator(x, model) for name, x in evaluated.items()}
         total = len(points) * len(seeds) * rounds
         bar = stack.enter_context(progress_bar(total=total, disable=not progress))
         for seed, start in itertools.product(seeds, range(0, len(points), batched.width)):

@@ -262,6 +262,32 @@ def test_after_an_upgrade_a_run_is_reused_only_if_its_first_round_repeats(
     assert not is_reused(out=upgraded("evaluation", other_loss))
 
 
+def on_three_numbers(folder):
+    """Clients that hold 2, 4 and 9 find their mean. The first sends its update negated."""
+    clients = {name: {"y": [y]} for name, y in zip("abc", [2.0, 4.0, 9.0], strict=True)}
+    data = learning.data.FederatedDataset.from_clients(clients)
+    return compare(
+        "mean",
+        "sign_flip",
+        model=learning.Model(lambda key: jnp.float32(0), lambda w, b, *_: (w - b["y"]) ** 2 / 2),
+        algorithm=functools.partial(learning.fed_avg, client_optimizer=optax.sgd(0.5)),
+        **{"train": data, "eval_data": data, "attackers": [0], "seeds": 1, "rounds": 1},
+        clients_per_round=3,
+        out=folder,
+    )
+
+
+def test_a_run_of_version_2_is_reused_by_every_later_release(tmp_path):
+    shutil.copytree(pathlib.Path(__file__).parent / "version_2", tmp_path / "runs")
+
+    comparison = on_three_numbers(tmp_path)
+
+    weight = 0.5 * (-2 + 4 + 9) / 3
+    expected = statistics.mean((weight - y) ** 2 / 2 for y in (2, 4, 9))
+    assert comparison.settings["reused_runs"] == 1
+    assert comparison.runs[0]["loss"] == pytest.approx(expected)
+
+
 class Constant(attacks.Attack):
     def __init__(self, value):
         self.value = value

@@ -210,6 +210,24 @@ def test_one_initializer_may_round_differently_but_a_given_state_may_not(tmp_pat
     assert_same_run(simulate(2, process, checkpoint_dir=tmp_path), simulate(2, process))
 
 
+def test_a_process_whose_key_is_fresh_entropy_resumes_with_the_saved_key(tmp_path):
+    def process():
+        noisy = aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.0, 2, 1.0)
+        mean = noisy.create("float32")
+
+        @fc.federated_computation(mean.state_type, fc.type_of(TRAIN.cohort([0])))
+        def step(state, cohort):
+            state, result, _ = mean.next(state, fc.federated_value(1.0, fc.CLIENTS))
+            return state, result
+
+        return fc.IterativeProcess(mean.initialize, step)
+
+    first = process()
+    simulate(1, first, checkpoint_dir=tmp_path)
+
+    assert_same_run(simulate(2, process(), checkpoint_dir=tmp_path), simulate(2, first))
+
+
 def test_an_evaluation_keeps_its_meaning_but_others_may_come_and_go(tmp_path):
     def norm(power):
         return lambda state: {"w": float(np.linalg.norm(state["model_weights"][0]["w"], power))}
