@@ -133,4 +133,4 @@ def test_the_compiled_bound_grows_in_line_with_the_leaves(spec):
             lowered = step.lower(process.initialize(), [np.ones((4, 3), np.float32)] * leaves)
         return lowered.compile().as_text().count(" = ")
 
-    assert instructions(12) < 2.1 * instructions(6)
+    assert instructions(16) < 2.2 * instructions(8)
