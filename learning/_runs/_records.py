@@ -32,7 +32,7 @@ def as_record(round_number: int, metrics: Any) -> Record:
     elif not _RESERVED.isdisjoint(fields):
         clashing = [name for name in fields if name in _RESERVED or name == "metrics"]
         fields["metrics"] = {name: fields.pop(name) for name in clashing}
-    return {"round": round_number, **fields}
+    return blank_if_untrained({"round": round_number, **fields})
 
 
 def to_host(metrics: Any) -> Any:
@@ -69,7 +69,7 @@ def training_metric(record: Record, name: str) -> Any:
 
 
 def blank_if_untrained(record: Record) -> Record:
-    """Puts NaN for the means of a round without examples, which old checkpoints hold as 0."""
+    """Puts NaN for the means of a round without examples. As 0, they would look perfect."""
     if training_metric(record, "num_examples") != 0:
         return record
     means = [name for name, value in record["train"].items() if isinstance(value, float)]

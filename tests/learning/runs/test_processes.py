@@ -87,6 +87,15 @@ def test_metrics_may_be_any_tree(metrics, record):
     assert run.is_finite
 
 
+def test_a_mean_over_no_examples_is_never_recorded_as_0(tmp_path):
+    process = counter(lambda rows: {"train": {"loss": 0.5 * rows, "num_examples": rows}})
+
+    run = simulate(2, process, sampling=[[1], []], keep_best="train/loss", log_dir=tmp_path)
+
+    assert (tmp_path / "history.csv").read_text().splitlines()[1:] == ["1,1.0,2", "2,nan,0"]
+    assert run.best.round == 1
+
+
 def test_metrics_may_stay_at_the_clients():
     @fc.federated_computation(fc.at_server(jnp.int32), COHORT)
     def sizes(total, cohort):
