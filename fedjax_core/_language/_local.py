@@ -205,7 +205,8 @@ class LocalFunction:
             return True
         before = Variables(self.function)
         try:
-            again = self._trace(self._first.arguments, self._first.settings)
+            with _cache_key(object()):
+                again = self._trace(self._first.arguments, self._first.settings)
         except Exception:  # The first did not fail.
             return False
         finally:

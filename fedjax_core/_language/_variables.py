@@ -148,7 +148,8 @@ def _places(owner: Any, names: set[str]) -> list[tuple[Any, Any]]:
 
 def _names_in(code: types.CodeType) -> set[str]:
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*map(_names_in, inner))
+    texts = (constant for constant in code.co_consts if isinstance(constant, str))  # For getattr.
+    return {*code.co_names, *texts}.union(*map(_names_in, inner))
 
 
 @functools.lru_cache(maxsize=256)

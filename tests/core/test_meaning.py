@@ -174,6 +174,16 @@ def test_one_jitted_helper_serves_each_setting_and_keeps_none(either_executor):
     assert [total([1.0, 1.0]) for total in totals] == [2, 4, 6]
 
 
+def test_a_change_behind_a_jitted_helper_is_noticed(either_executor):
+    terms = [1.0]
+    helper = jax.jit(lambda x: x * sum(terms))
+    total = fc.local_computation(lambda x: helper(x).sum(), "float32[?]")
+    terms.append(2.0)
+
+    with pytest.raises(RuntimeError, match="no longer computes what it did"):
+        total([1.0])
+
+
 def test_a_setting_that_only_some_sizes_read_is_kept(either_executor):
     totals = []
     for bonus in (1.0, 2.0):
