@@ -12,6 +12,7 @@ from .._language._folds import UserFold
 from .._language._graph import Graph
 from .._language._local import numerics
 from .._language._nodes import Collect
+from .._types._analysis import leaves_of, member_of
 from .._types._types import SequenceType, Type, contains
 from .._values._clients import Cohort
 from .._xla._cpu import rewrite_for_cpu
@@ -107,10 +108,11 @@ def _rows_stay_with_their_client(graph: Graph) -> bool:
     """Whether a client's sequence is read only by the device that runs the client."""
     for node in graph._steps:
         in_order = isinstance(node._op, UserFold) and node._op.merge is None
-        if in_order or (isinstance(node._op, Collect) and _has_sequence(node._arguments[0].type)):
+        if in_order or (isinstance(node._op, Collect) and has_sequence(node._arguments[0].type)):
             return False
-    return not _has_sequence(graph._result.type)
+    return not has_sequence(graph._result.type)
 
 
-def _has_sequence(type_: Type) -> bool:
-    return contains(type_, SequenceType)
+def has_sequence(type_: Type) -> bool:
+    """Whether a value of this type holds a sequence, at any placement."""
+    return any(contains(member_of(leaf), SequenceType) for leaf in leaves_of(type_))

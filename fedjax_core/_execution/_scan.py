@@ -11,10 +11,10 @@ from jax import Array
 
 from .._language._graph import Graph, raise_failed_checks
 from .._types._analysis import count_leaves, is_per_client, layout_of, leaves_of
-from .._types._types import SequenceType, StructType, Type, contains
+from .._types._types import StructType, Type
 from .._values._arguments import from_outputs, to_inputs
 from .._values._clients import Cohort
-from ._compiled import Call, CompiledGraph, prepare
+from ._compiled import Call, CompiledGraph, has_sequence, prepare
 from ._executable import SMALL_BYTES, Executable, is_writeable, shapes_of
 from ._executor import Executor
 
@@ -31,7 +31,7 @@ def can_loop(graph: Graph) -> bool:
     if len(graph._parameters) != 2 or not isinstance(result, StructType) or len(result) != 2:
         return False
     state = next(iter(graph._parameters.values())).type
-    if any(map(is_per_client, leaves_of(result))) or contains(result, SequenceType):
+    if any(map(is_per_client, leaves_of(result))) or has_sequence(result):
         return False
     is_fixed = "?" not in str(state)
     return is_fixed and result[0] == state and layout_of(result[0]) == layout_of(state)

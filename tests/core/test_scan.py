@@ -93,6 +93,12 @@ def test_inputs_may_be_made_in_one_buffer(size):
     assert [step(0.0, x)[0] for x in refilled()] == [0, 1, 2, 3]
 
 
+def test_an_output_may_be_a_sequence_at_the_server():
+    step = fc.federated_computation(lambda state, x: (state, fc.federated_collect(x)))
+    _, outputs = step.scan(0.0, [fc.ClientValues([1, 2]), fc.ClientValues([3, 4])])
+    assert [list(output) for output in outputs] == [[1, 2], [3, 4]]
+
+
 def test_an_array_that_rounds_share_may_change_its_place():
     step = fc.federated_computation(lambda s, x: (s + x[0] - x[1], s))
     ten = jnp.float32(10)

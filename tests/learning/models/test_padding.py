@@ -88,7 +88,7 @@ MASKED = {
     "time first": lambda x: (
         normalize(x.swapaxes(0, 1).reshape(-1, 2)).reshape(3, -1, 2).swapaxes(0, 1)
     ),
-    "range": lambda x: x / (x.max((0, 1)) - x.min((0, 1))),
+    "range": lambda x: x / (x.max((0, 1)) - x.min((0, 1)) + 0.1),
     "covariance": lambda x: x @ (x[:, 0].T @ x[:, 1]) / len(x),
     "named axis": jax.vmap(lambda x: x - jax.lax.pmean(x, "i"), axis_name="i"),
     "indexed": lambda x: x + x[np.arange(len(x)), 1, None] * x[len(x) - 1 - jnp.arange(len(x))],
