@@ -40,7 +40,7 @@ class Identity:
     """All that decides a run's results. Nothing in it depends on the devices or on `rounds`.
 
     Args:
-      process: Any object with `next(state, cohort)`. Its `identity_settings` join `settings`.
+      process: Any object with `next(state, cohort)`. It may state its `settings`.
       state: The initial state.
       initialize: The function of no arguments that made `state`, unless the user gave that.
       train: The population.
@@ -69,7 +69,7 @@ class Identity:
         self._start = _sketch(self._weights(state))
         program = describe_round(process, state, train, capacity)
         self.record: Json = {
-            "settings": settings | getattr(process, "identity_settings", {}),
+            "settings": settings,
             "train": describe_data(train),
             "state": describe_leaves(state),
             "initial": _describe_values(state),

@@ -140,8 +140,12 @@ class _RunsOnUpdates(AggregatorRuns):
             state, _, measurements = process.next(state, *inputs)
             measured.append(measurements)
         error, non_finite = relative_error(measured)
-        status = ("diverged", "The aggregate is not finite.") if non_finite else ("ok", "")
-        return Outcome(*status, error=error, seconds_per_round=self._seconds)
+        return Outcome(
+            "diverged" if non_finite else "ok",
+            "The aggregate is not finite." if non_finite else "",
+            error=error,
+            seconds_per_round=self._seconds,
+        )
 
     def _inputs(self, seed: int) -> list[fc.ClientValues]:
         weights = [self._weights] if self.factory.is_weighted else []

@@ -10,7 +10,7 @@ import os
 import statistics
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -186,28 +186,31 @@ def sweep(
     runs: dict[tuple[int, int], SweepRun] = {}
     with executor or contextlib.nullcontext(), contextlib.ExitStack() as stack:
         check_training_data(processes[0], train)
-        tests = {name: x for name, x in evaluated.items() if isinstance(x, FederatedDataset)}
-        for name, test in tests.items():  # Data that does not suit the model fails before any run.
-            check_eval_data(train, test, model, argument_name(name))
-            evaluator(model, test, None, 0)
+        fingerprints = {}
+        for name, test in evaluated.items():
+            if isinstance(test, FederatedDataset):  # If it does not suit the model, this fails now.
+                check_eval_data(train, test, model, argument_name(name))
+                evaluator(model, test, None, 0)
+                fingerprints[argument_name(name)] = describe_data(test)
         trackers = [_tracker(process, first_source, rounds, delta) for process in processes]
         batched = _batched_round(build, points, processes[0], first_source, runs_at_once)
         evaluators = {name: batched.evaluator(x, model) for name, x in evaluated.items()}
         total = len(points) * len(seeds) * rounds
         bar = stack.enter_context(progress_bar(total=total, disable=not progress))
         for seed, start in itertools.product(seeds, range(0, len(points), batched.width)):
-            members = range(len(points))[start : start + batched.width]
-            source, done = source_for(seed) if runs else first_source, bar.n
+            members = slice(start, start + batched.width)
+            batch = _Batch(batched, points[members], processes[members], seed)
+            source = source_for(seed) if runs else first_source
             source._needs_distinct_clients = delta is not None
-            batch = _Batch(batched, [(points[i], processes[i]) for i in members], seed, tests)
             plan = Plan(batch, source, rounds, batch.initialize(), batch.initialize)
+            plan.settings = {"settings": batch.points, "runs_at_once": batched.width} | fingerprints
             plan.checkpoint_dir = folder and folder / f"seed-{seed}-from-{start}"
             plan.checkpoint_every, plan.on_records = saves, functools.partial(batch.count, bar)
             if evaluators:
                 plan.evaluation = Evaluation(batch.bound(evaluators), eval_every, batch, source)
-            for i, run in zip(members, batch.split(drive(plan)), strict=True):
+            for i, run in enumerate(batch.split(drive(plan)), start):
                 runs[i, seed] = _accounted(run, trackers[i], eval_every or rounds)
-            bar.update(done + len(members) * rounds - bar.n)  # These rounds were in a checkpoint.
+            bar.update(len(runs) * rounds - bar.n)  # These rounds were in a checkpoint.
     result = Sweep(runs[i, seed] for i in range(len(points)) for seed in seeds)
     _warn_of_failures(result)
     return result
@@ -217,26 +220,18 @@ class _Batch:
     """The runs of one seed that are `vmap`ped together, as one process for the driver.
 
     Attributes:
-      settings: What a resume compares after an upgrade: each run's own process.
-      identity_settings: What every resume compares.
+      settings: Each run's own process, by which a resume knows the batch after an upgrade.
     """
 
     def __init__(
         self,
         batched: BatchedRound,
-        members: list[tuple[Point, LearningProcess]],
+        points: list[Point],
+        processes: list[LearningProcess],
         seed: int,
-        tests: dict[str, FederatedDataset],
     ) -> None:
-        self._batched, self._points, self._seed = batched, [x for x, _ in members], seed
-        self._values = batched.values(self._points)
-        self.settings = {f"run {i}": process for i, (_, process) in enumerate(members)}
-        self._tests = tests
-
-    @property
-    def identity_settings(self) -> dict[str, Any]:
-        tests = {argument_name(name): describe_data(x) for name, x in self._tests.items()}
-        return {"settings": self._points, "runs_at_once": self._batched.width, **tests}
+        self.points, self.settings = points, {f"run {i}": x for i, x in enumerate(processes)}
+        self._batched, self._values, self._seed = batched, batched.values(points), seed
 
     def initialize(self) -> Any:
         return self._batched.initialize(self._values, np.uint32(self._seed))
@@ -246,20 +241,18 @@ class _Batch:
 
     def bound(self, evaluators: dict[str, Callable[..., Any]]) -> EvalData:
         """The evaluators as functions of this batch's state."""
-        given = self._values, np.uint32(self._seed), len(self._points)
+        given = self._values, np.uint32(self._seed), len(self.points)
         functions = {name: functools.partial(x, *given) for name, x in evaluators.items()}
         return functions.get("", functions)
 
     def count(self, bar: Any, records: list[Any]) -> None:
-        bar.update(len(self._points) * len(records))
+        bar.update(len(self.points) * len(records))
 
-    def split(self, run: Run) -> Iterable[SweepRun]:
-        states = self._batched.states_of(run.state, len(self._points))
-        for i, (state, point) in enumerate(zip(states, self._points, strict=True)):
+    def split(self, run: Run) -> Iterator[SweepRun]:
+        for i, state in enumerate(self._batched.states_of(run.state, len(self.points))):
             history = History([metrics_of_run(record, i) for record in run.history])
-            yield SweepRun(
-                state, history, cohorts=run.cohorts, settings=dict(point), seed=self._seed
-            )
+            settings = dict(self.points[i])
+            yield SweepRun(state, history, cohorts=run.cohorts, settings=settings, seed=self._seed)
 
 
 def _batched_round(

@@ -197,6 +197,7 @@ def resumable(rounds, folder=None, make_process=noisy, **options):
     return learning.sweep(make_process, DATA, rounds=rounds, **defaults | options)
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_with_more_rounds_and_seeds_and_refuses_any_other_change(tmp_path):
     resumable(3, tmp_path, seeds=[0])
     before = contents(first := tmp_path / "seed-0-from-0")
@@ -211,6 +212,17 @@ def test_a_sweep_goes_on_with_more_rounds_and_seeds_and_refuses_any_other_change
         assert "allow_changes" not in str(raised.value) and contents(first) == before
     for run, unbroken in zip(resumable(5, tmp_path), resumable(5), strict=True):
         assert_same_run(run, unbroken)
+
+
+def test_a_finished_sweep_is_read_from_its_checkpoints(tmp_path):
+    options = {"settings": {"rate": [0.25, 0.5]}, "checkpoint_dir": tmp_path}
+    on_fours(**options)
+    before = contents(tmp_path / "seed-0-from-0")
+
+    assert weights(on_fours(**options)) == [4 - 4 * 0.75**2, 4 - 4 * 0.5**2]
+    assert contents(tmp_path / "seed-0-from-0") == before
+    with pytest.raises(ValueError, match="different run"):
+        on_fours(lambda rate: descent(rate, server_rate=0.5), **options)
 
 
 def slowly(state):
