@@ -29,7 +29,7 @@ from .._runs._accounting import EpsilonTracker, round_up, warn_of_other_divisors
 from .._runs._identity import describe_data
 from .._runs._loop import Plan, drive
 from .._runs._progress import divergence, progress_bar
-from .._runs._records import flatten
+from .._runs._records import blank_if_untrained, flatten
 from .._runs._samplers import CohortSource, Sampling
 from .._runs._watching import EvalData, Evaluation, argument_name, by_name, check_interval
 from ..data import FederatedDataset
@@ -250,7 +250,7 @@ class _Batch:
 
     def split(self, run: Run) -> Iterator[SweepRun]:
         for i, state in enumerate(self._batched.states_of(run.state, len(self.points))):
-            history = History([metrics_of_run(record, i) for record in run.history])
+            history = History([blank_if_untrained(metrics_of_run(x, i)) for x in run.history])
             settings = dict(self.points[i])
             yield SweepRun(state, history, cohorts=run.cohorts, settings=settings, seed=self._seed)
 
