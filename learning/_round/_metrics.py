@@ -47,7 +47,7 @@ def add_sums(first: Sums, second: Sums) -> Sums:
 
 
 def ratios(sums: Sums) -> OrderedDict[str, Array]:
-    """The metrics. A ratio whose denominator is 0 is given as 0."""
+    """The metrics. With no examples they are 0, as in TFF, and a run's history has NaN."""
 
     def divide(numerator: Array, denominator: Array | None) -> Array:
         count = sums["num_examples"] if denominator is None else denominator
@@ -57,14 +57,5 @@ def ratios(sums: Sums) -> OrderedDict[str, Array]:
 
 
 def pooled(sums: fc.Value) -> fc.Value:
-    """The metrics over all the clients' examples, at the server. Without any, a mean is NaN."""
-
-    def means(sums: Sums) -> OrderedDict[str, Array]:
-        # A loss of 0 would make a round in which every client was rejected look like the best.
-        is_empty = sums["num_examples"] == 0
-        return OrderedDict(
-            (name, jnp.where(is_empty, jnp.nan, x) if isinstance(sums[name], tuple) else x)
-            for name, x in ratios(sums).items()
-        )
-
-    return fc.federated_map(means, fc.federated_sum(sums))
+    """The metrics over all the clients' examples, at the server."""
+    return fc.federated_map(ratios, fc.federated_sum(sums))

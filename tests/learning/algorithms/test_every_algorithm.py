@@ -146,7 +146,14 @@ def test_a_seed_fixes_a_run_in_any_process_order_and_chunk_size():
 @pytest.mark.parametrize("aggregator", [None, aggregators.MedianFactory()])
 def test_a_round_without_examples_has_no_loss(aggregator):
     process = learning.fed_avg(SLOPE, SGD, aggregator=aggregator)
-    for ids, rejected in (([0, 1], 2), ([2], 0), ([], 0)):
-        metrics = one_round(process, clients([NAN], [INF], []), ids)[1]["train"]
-        assert np.isnan(metrics["loss"])
-        assert (metrics["num_examples"], metrics["rejected_clients"]) == (0, rejected)
+    with pytest.warns(RuntimeWarning):
+        run = learning.simulate(
+            process,
+            clients([NAN], [INF], [], [1]),
+            rounds=3,
+            sampling=[[0, 1], [2], [3]],
+            progress=False,
+        )
+    train = [record["train"] for record in run.history]
+    assert [np.isnan(metrics["loss"]) for metrics in train] == [True, True, False]
+    assert [metrics["rejected_clients"] for metrics in train] == [2, 0, 0]
