@@ -70,6 +70,10 @@ def divided(index):
         lambda x: fc.federated_reduce(sums(x), 0.0, lambda total, x: 2 * total + x)
     )
     whole = float(in_order(fc.ClientValues.from_ragged(rows, starts, sizes)))
+    returned = fc.federated_computation(lambda x: x)(
+        fc.ClientValues.from_ragged(rows, starts, sizes)
+    )
+    assert [float(sequence[0]) for sequence in returned] == [0, 100, 130, 170]
     # The largest client has process 0 to itself.
     rows = np.where((rows < 100) == (index == 0), rows, np.nan)
     return [*map(float, sums(fc.ClientValues.from_ragged(rows, starts, sizes))), whole]

@@ -96,10 +96,11 @@ def test_a_mean_over_no_examples_is_never_recorded_as_0(tmp_path):
     assert run.best.round == 1
 
 
-def test_metrics_may_stay_at_the_clients():
+@pytest.mark.parametrize("move", [lambda x: x, fc.federated_collect], ids=["clients", "server"])
+def test_metrics_may_have_a_value_for_each_client(move):
     @fc.federated_computation(fc.at_server(jnp.int32), COHORT)
     def sizes(total, cohort):
-        return total, {"sizes": fc.federated_map(lambda rows: rows.length, cohort)}
+        return total, {"sizes": move(fc.federated_map(lambda rows: rows.length, cohort))}
 
     run = simulate(2, fc.IterativeProcess(counter().initialize, sizes), sampling=[[2, 0], [3]])
 
