@@ -230,7 +230,7 @@ def _stages(compressors: list[Compressor], value_type: fc.Type) -> list[_Stage]:
 
 
 def _stage_after(compressor: Compressor, stage: _Stage) -> _Stage:
-    found = {}
+    found: dict[str, Any] = {}
 
     def decoded(value: ArrayTree) -> ArrayTree:
         old, new = _compress(compressor, stage.codes, value, key=any_key())

@@ -72,7 +72,7 @@ class UniformQuantizationFactory(Compressor):
         keys: Any = [None] * len(leaves)
         if self.stochastic and key is not None:
             keys = jax.random.split(key, len(leaves))
-        rounded = self.compress(tree.unflatten(leaves), tree.unflatten(keys))
+        rounded = self.compress(jax.tree.unflatten(tree, leaves), jax.tree.unflatten(tree, keys))
         return cast_like(jax.tree.map(lambda leaf: leaf.values, rounded), value)
 
     @property
@@ -89,7 +89,8 @@ class UniformQuantizationFactory(Compressor):
         given = jax.tree.map(int, self.bits)
         value_type = fc.type_of(jax.tree.map(lambda leaf: leaf.values, value))
         by_leaf = _spread(fc.type_of(given), jax.tree.leaves(given), value_type, "value")
-        return jax.tree.map(rounded, value, keys, jax.tree.structure(value).unflatten(by_leaf))
+        widths = jax.tree.unflatten(jax.tree.structure(value), by_leaf)
+        return jax.tree.map(rounded, value, keys, widths)
 
 
 @factory_class
@@ -303,4 +304,5 @@ def _discretize(value: ArrayTree, step_size: Array, key: Array | None = None) ->
     else:
         rounded = list(map(round_randomly, steps, jax.random.split(key, len(steps))))
     peak = jnp.ceil(global_norm(value, jnp.inf) / step_size)
-    return tree.unflatten(x.astype(jnp.int32) for x in rounded), peak.astype(jnp.float32)
+    integers = [x.astype(jnp.int32) for x in rounded]
+    return jax.tree.unflatten(tree, integers), peak.astype(jnp.float32)

@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 import pytest
-from compression_support import first_round
+from compression_support import assert_nothing_is_lost, first_round
 
 import fedjax_core as fc
 from fedjax_core.aggregators import (
@@ -124,16 +124,8 @@ def test_residuals_follow_ids_and_survive_rounds_that_do_not_count():
 def test_what_was_sent_and_what_is_owed_add_up_through_a_whole_chain():
     lossy = TopKFactory(0.25, DeterministicDiscretizationFactory(0.5, SumFactory()))
     factory = ErrorFeedbackFactory(HadamardTransformFactory(lossy, seed=0))
-    process = factory.create("float32[3,4]", population=3)
-    rounds = np.random.default_rng(0).normal(size=(4, 3, 3, 4)).astype(np.float32)
-    state, sent = process.initialize(), 0
 
-    for values in rounds:
-        state, result, _ = process.next(state, fc.ClientValues(values))
-        sent += result
-
-    assert np.abs(state["residuals"]).max() > 0.1
-    np.testing.assert_allclose(sent + state["residuals"].sum(0), rounds.sum((0, 1)), atol=1e-5)
+    assert_nothing_is_lost(factory, np.random.default_rng(0).normal(size=(4, 3, 3, 4)))
 
 
 def test_error_feedback_needs_a_population_whose_table_fits():
