@@ -148,7 +148,7 @@ def _classes(model: Model, columns: Row, training: bool) -> dict[str, int]:
     row = {name: jax.ShapeDtypeStruct((1, *c.shape[1:]), c.dtype) for name, c in columns.items()}
     # If the model cannot run on this data at all, the first round will say why.
     with contextlib.suppress(Exception):
-        *labels, count = jax.eval_shape(predictions, as_weights(model._shapes), row).shape
+        *labels, count = jax.eval_shape(predictions, as_weights(model._last_shapes), row).shape
         if tuple(labels) == row["y"].shape and count > 1:
             return {"y": count}
     return {}

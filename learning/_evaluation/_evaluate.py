@@ -1,4 +1,4 @@
-"""Walks over all of a data set in bounded pieces."""
+"""Evaluation of a model on a data set: pooled over all the examples, or by client."""
 
 import dataclasses
 import functools
@@ -27,6 +27,7 @@ from ..models._model import Model, ModelWeights, abstract_inputs, as_weights
 from ._client_metrics import ClientMetrics, gather, on_host
 
 Data = FederatedDataset | Mapping[str, Any]
+Metrics = OrderedDict[str, Any]
 
 _MAX_BATCH = 256
 _MAX_SHORT_SIZES = 32
@@ -36,6 +37,83 @@ _PIECE_ROWS = 2048
 _cuts: weakref.WeakKeyDictionary[FederatedDataset, dict[int, FederatedDataset]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+@user_frames
+def evaluate(
+    model: Model,
+    weights: Any,
+    data: Data,
+    *,
+    batch_size: int | None = None,
+    seed: int = 0,
+    broadcaster: Broadcaster | None = None,
+) -> OrderedDict[str, Array]:
+    """The model's `loss`, its own metrics and `num_examples`, over all the examples of `data`.
+
+    Args:
+      model: Its `eval_loss` is used, if it has one.
+      weights: `ModelWeights`, or the parameters of a model that has no other state.
+      data: A data set, in which every example counts once, whichever client holds it. Or a
+        central one, as a mapping of columns.
+      batch_size: By default, one that suits the clients' sizes. No batch is padded beyond the
+        largest client.
+      seed: For a model or a broadcaster that draws random numbers.
+      broadcaster: Sends the weights to the clients, from its initial state. Its measurements
+        become the metric `broadcaster`. By default the weights are sent as they are.
+    """
+    return evaluator(model, data, batch_size, seed, broadcaster)(as_weights(weights))
+
+
+@user_frames
+def evaluate_clients(
+    model: Model,
+    weights: Any,
+    data: FederatedDataset,
+    *,
+    batch_size: int | None = None,
+    seed: int = 0,
+    broadcaster: Broadcaster | None = None,
+    higher_is_better: Mapping[str, bool] | None = None,
+) -> ClientMetrics:
+    """The model's metrics for each client of `data`: with the pooled, mean and worst values.
+
+    Args:
+      model: As for `evaluate`.
+      weights: As for `evaluate`.
+      data: Every client is evaluated on all its examples.
+      batch_size: As for `evaluate`.
+      seed: As for `evaluate`.
+      broadcaster: Sends the weights to the clients, from its initial state.
+      higher_is_better: By metric, for the worst decile. A name that ends in `accuracy`, `loss` or
+        `error` needs no entry. Any other metric without one has no worst decile.
+    """
+    check_instance("data", data, FederatedDataset)
+    seed_array, pieces = checked_seed(model, seed, broadcaster), Pieces(data, batch_size, model)
+    computation = _evaluation_of(_by_client, model, pieces, broadcaster)
+    parts = pieces.map(lambda cohort: on_host(computation(as_weights(weights), cohort, seed_array)))
+    return gather(data.client_ids, pieces.owners, parts, higher_is_better)
+
+
+def evaluator(
+    model: Model,
+    data: Data,
+    batch_size: int | None,
+    seed: int,
+    broadcaster: Broadcaster | None = None,
+) -> Callable[[ModelWeights], Metrics]:
+    """A function from `ModelWeights` to the metrics. It waits only for data on the host."""
+    seed_array, pieces = checked_seed(model, seed, broadcaster), Pieces(data, batch_size, model)
+    computation = _evaluation_of(_pooled, model, pieces, broadcaster)
+    return lambda weights: pool(pieces, lambda cohort: computation(weights, cohort, seed_array))
+
+
+def checked_seed(model: Model, seed: int, broadcaster: Broadcaster | None = None) -> np.uint32:
+    """Also checks the other arguments that every evaluation takes."""
+    check_instance("model", model, Model)
+    if broadcaster is not None:
+        check_instance("broadcaster", broadcaster, Broadcaster)
+    return np.uint32(check_integer("seed", seed, 0, MAX_SEED))
 
 
 class Pieces:
@@ -73,25 +151,6 @@ class Pieces:
         return map(jax.block_until_ready, map(function, self._cut._pieces()))
 
 
-def batch_size_for(data: FederatedDataset, asked: int | None, model: Model | None = None) -> int:
-    if asked is None:
-        asked = min(_MAX_BATCH, 1 << (data.num_examples // data.num_clients).bit_length())
-        # Removing the padding takes one trace of the model for each size of a short batch.
-        while (
-            model
-            and model._padding == "removed"
-            and len(short_sizes(data, asked)) > _MAX_SHORT_SIZES
-        ):
-            asked //= 2
-    # Rows beyond the largest client could only be padding. A model may squeeze a lone row away.
-    return min(check_integer("batch_size", asked, 1), max(int(data.sizes.max()), 2))
-
-
-def short_sizes(data: FederatedDataset, batch_size: int) -> frozenset[int]:
-    """The sizes of the clients' last batches."""
-    return frozenset(np.unique(data.sizes % batch_size).tolist())
-
-
 def _cut(
     data: FederatedDataset, rows: int, owners: np.ndarray, counts: np.ndarray
 ) -> FederatedDataset:
@@ -106,34 +165,70 @@ def _cut(
     return known[rows]
 
 
+def batch_size_for(data: FederatedDataset, asked: int | None, model: Model | None = None) -> int:
+    if asked is None:
+        asked = min(_MAX_BATCH, 1 << (data.num_examples // data.num_clients).bit_length())
+        # Removing the padding takes one trace of the model for each size of a short batch.
+        removes_padding = model is not None and model._padding == "removed"
+        while removes_padding and len(_short_sizes(data, asked)) > _MAX_SHORT_SIZES:
+            asked //= 2
+    # Rows beyond the largest client could only be padding. A model may squeeze a lone row away.
+    return min(check_integer("batch_size", asked, 1), max(int(data.sizes.max()), 2))
+
+
+def _short_sizes(data: FederatedDataset, batch_size: int) -> frozenset[int]:
+    """The sizes of the clients' last batches."""
+    return frozenset(np.unique(data.sizes % batch_size).tolist())
+
+
 class TracedModel:
     """A model's evaluation of one batch, as its code is now. Later changes do not affect it."""
 
     def __init__(
-        self, model: Model, cohort_type: fc.Type, batch_size: int, short: frozenset[int] | None
+        self, model: Model, data: FederatedDataset, cohort: fc.ClientValues, batch_size: int
     ) -> None:
         def measure(weights: ModelWeights, rows: Any, mask: Array, key: Array) -> Sums:
             return batch_sums(model._apply(weights, rows, mask, key, training=False), mask)
 
         self._batch_size = batch_size
-        self._inputs = abstract_inputs(model._shapes, cohort_type, batch_size)
-        with short_batches(short):
-            self._traced = trace(measure, *self._inputs)
-        self.weights_type = fc.at_server(fc.type_of(self._inputs[0]))
+        self.inputs = abstract_inputs(model._shapes, fc.type_of(cohort), batch_size)
+        with short_batches(_short_sizes(data, batch_size)):
+            self.traced = trace(measure, *self.inputs)
+        self.weights_type = fc.at_server(fc.type_of(self.inputs[0]))
 
     def client_sums(self, weights: ModelWeights, data: fc.Sequence, key: Array) -> Sums:
         """A local function: the sums over one client's examples."""
 
         def step(sums: Sums, batch: Any) -> Sums:
             batch_key = jax.random.fold_in(key, sums["num_batches"])
-            return add_sums(sums, self._traced(weights, *batch, batch_key))
+            return add_sums(sums, self.traced(weights, *batch, batch_key))
 
-        zeros = jax.tree.map(jnp.zeros_like, self._traced.results)
+        zeros = jax.tree.map(jnp.zeros_like, self.traced.results)
         sums = data.batch(self._batch_size).reduce(zeros, step)
         return OrderedDict((name, x) for name, x in sums.items() if name != "num_batches")
 
-    def identity(self) -> Hashable | None:
-        return _identity(self._traced, self._inputs)
+
+def _evaluation_of(
+    build: Callable[[TracedModel, Broadcaster | None], fc.Computation],
+    model: Model,
+    pieces: Pieces,
+    broadcaster: Broadcaster | None,
+) -> fc.Computation:
+    """The computation that `build` makes, or an earlier one, already compiled, that equals it.
+
+    A cache by the model object would go stale when a function that the model calls is redefined.
+    """
+    cohort = pieces.example()
+    now = TracedModel(model, pieces.data, cohort, pieces.batch_size)
+    computation, identity = build(now, broadcaster), _identity(now.traced, now.inputs)
+    if broadcaster is not None and identity is not None:
+        inputs = now.inputs[0], cohort, np.uint32(0)
+        computation = computation.specialize(*inputs)
+        with fc.Executor(chunk_size=1, devices=1):
+            identity = _identity(trace(computation, *inputs), inputs)
+    if identity is None:
+        return computation
+    return _first_alike(_Candidate((build, identity), computation))
 
 
 def _identity(traced: Traced, inputs: Any) -> Hashable | None:
@@ -147,6 +242,8 @@ def _identity(traced: Traced, inputs: Any) -> Hashable | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Candidate:
+    """A computation that is compared by its identity."""
+
     identity: Hashable
     computation: fc.Computation = dataclasses.field(compare=False)
 
@@ -156,31 +253,28 @@ def _first_alike(candidate: _Candidate) -> fc.Computation:
     return candidate.computation
 
 
-def evaluation_of(
-    build: Callable[[TracedModel, Broadcaster | None], fc.Computation],
-    model: Model,
-    pieces: Pieces,
-    broadcaster: Broadcaster | None,
-) -> fc.Computation:
-    """The computation that `build` makes, or an earlier one, already compiled, that equals it.
+def _pooled(model: TracedModel, broadcaster: Broadcaster | None) -> fc.Computation:
+    @fc.federated_computation(model.weights_type, None, None)
+    def evaluation(weights: fc.Value, cohort: fc.Value, seed: fc.Value) -> Any:
+        sums, measured = _sums_at_clients(model, broadcaster, weights, cohort, seed)
+        total = fc.federated_sum(sums)
+        metrics = fc.federated_map(ratios, total)
+        if broadcaster is None:
+            return metrics, total
+        return fc.federated_map(_with_broadcaster, (metrics, measured)), total
 
-    A cache by the model object would go stale when a function that the model calls is redefined.
-    """
-    cohort = pieces.example()
-    size = pieces.batch_size
-    traced = TracedModel(model, fc.type_of(cohort), size, short_sizes(pieces.data, size))
-    computation, identity = build(traced, broadcaster), traced.identity()
-    if broadcaster is not None and identity is not None:
-        inputs = traced._inputs[0], cohort, np.uint32(0)
-        computation = computation.specialize(*inputs)
-        with fc.Executor(chunk_size=1, devices=1):
-            identity = _identity(trace(computation, *inputs), inputs)
-    if identity is None:
-        return computation
-    return _first_alike(_Candidate((build, identity), computation))
+    return evaluation
 
 
-def sums_at_clients(
+def _by_client(model: TracedModel, broadcaster: Broadcaster | None) -> fc.Computation:
+    @fc.federated_computation(model.weights_type, None, None)
+    def evaluation_by_client(weights: fc.Value, cohort: fc.Value, seed: fc.Value) -> fc.Value:
+        return _sums_at_clients(model, broadcaster, weights, cohort, seed)[0]
+
+    return evaluation_by_client
+
+
+def _sums_at_clients(
     model: TracedModel,
     broadcaster: Broadcaster | None,
     weights: fc.Value,
@@ -199,77 +293,16 @@ def server_key(seed: fc.Value) -> fc.Value:
     return fc.federated_map(lambda seed: jax.random.key(seed, impl="threefry2x32"), seed)
 
 
-def checked_seed(model: Model, seed: int, broadcaster: Broadcaster | None = None) -> np.uint32:
-    """Also checks the other arguments that every evaluation takes."""
-    check_instance("model", model, Model)
-    if broadcaster is not None:
-        check_instance("broadcaster", broadcaster, Broadcaster)
-    return np.uint32(check_integer("seed", seed, 0, MAX_SEED))
+def _with_broadcaster(metrics: Metrics, measured: Any) -> Metrics:
+    return OrderedDict(metrics, broadcaster=measured)
 
 
-Metrics = OrderedDict[str, Any]
-
-
-@user_frames
-def evaluate(
-    model: Model,
-    weights: Any,
-    data: Data,
-    *,
-    batch_size: int | None = None,
-    seed: int = 0,
-    broadcaster: Broadcaster | None = None,
-) -> OrderedDict[str, Array]:
-    """The model's `loss`, its own metrics and `num_examples`, over all the examples of `data`.
-
-    Args:
-      model: Its `eval_loss` is used, if it has one.
-      weights: `ModelWeights`, or the parameters of a model that has no other state.
-      data: A data set, in which every example counts once, whichever client holds it. Or a
-        central one, as a mapping of columns.
-      batch_size: By default, one that suits the clients' sizes. No batch is padded beyond the
-        largest client.
-      seed: For a model or a broadcaster that draws random numbers.
-      broadcaster: Sends the weights to the clients, from its initial state. Its measurements
-        become the metric `broadcaster`. By default the weights are sent as they are.
-    """
-    return evaluator(model, data, batch_size, seed, broadcaster)(as_weights(weights))
-
-
-def evaluator(
-    model: Model,
-    data: Data,
-    batch_size: int | None,
-    seed: int,
-    broadcaster: Broadcaster | None = None,
-) -> Callable[[ModelWeights], Metrics]:
-    """A function from `ModelWeights` to the metrics. It waits only for data on the host."""
-    seed_array, pieces = checked_seed(model, seed, broadcaster), Pieces(data, batch_size, model)
-    computation = evaluation_of(_pooled, model, pieces, broadcaster)
-    return lambda weights: pool(pieces, lambda cohort: computation(weights, cohort, seed_array))
-
-
-def pooled_evaluation(model: Model, pieces: Pieces | int) -> Callable[..., Any]:
+def pooled_evaluation(model: Model, pieces: Pieces) -> Callable[..., Any]:
     """From weights, a cohort and a seed to that cohort's metrics and sums, for use in a trace."""
 
     def evaluation(weights: ModelWeights, cohort: fc.ClientValues, seed: Array) -> Any:
-        size = pieces if isinstance(pieces, int) else pieces.batch_size
-        short = None if isinstance(pieces, int) else short_sizes(pieces.data, size)
-        traced = TracedModel(model, fc.type_of(cohort), size, short)
+        traced = TracedModel(model, pieces.data, cohort, pieces.batch_size)
         return _pooled(traced, None)(weights, cohort, seed)
-
-    return evaluation
-
-
-def _pooled(model: TracedModel, broadcaster: Broadcaster | None) -> fc.Computation:
-    @fc.federated_computation(model.weights_type, None, None)
-    def evaluation(weights: fc.Value, cohort: fc.Value, seed: fc.Value) -> Any:
-        sums, measured = sums_at_clients(model, broadcaster, weights, cohort, seed)
-        total = fc.federated_sum(sums)
-        metrics = fc.federated_map(ratios, total)
-        if broadcaster is None:
-            return metrics, total
-        return fc.federated_map(_with_broadcaster, (metrics, measured)), total
 
     return evaluation
 
@@ -290,45 +323,3 @@ def _joint_ratios(sums: tuple[Sums, ...]) -> Metrics:
         return jnp.stack(parts).sum(0, dtype=jnp.promote_types(parts[0].dtype, jnp.float32))
 
     return ratios(jax.tree.map(total, *sums))
-
-
-def _with_broadcaster(metrics: Metrics, measured: Any) -> Metrics:
-    return OrderedDict(metrics, broadcaster=measured)
-
-
-@user_frames
-def evaluate_clients(
-    model: Model,
-    weights: Any,
-    data: FederatedDataset,
-    *,
-    batch_size: int | None = None,
-    seed: int = 0,
-    broadcaster: Broadcaster | None = None,
-    higher_is_better: Mapping[str, bool] | None = None,
-) -> ClientMetrics:
-    """The model's metrics for each client of `data`: with the pooled, mean and worst values.
-
-    Args:
-      model: As for `evaluate`.
-      weights: As for `evaluate`.
-      data: Every client is evaluated on all its examples.
-      batch_size: As for `evaluate`.
-      seed: As for `evaluate`.
-      broadcaster: Sends the weights to the clients, from its initial state.
-      higher_is_better: By metric, for the worst decile. A name that ends in `accuracy`, `loss` or
-        `error` needs no entry. Any other metric without one has no worst decile.
-    """
-    check_instance("data", data, FederatedDataset)
-    seed_array, pieces = checked_seed(model, seed, broadcaster), Pieces(data, batch_size, model)
-    computation = evaluation_of(_by_client, model, pieces, broadcaster)
-    parts = pieces.map(lambda cohort: on_host(computation(as_weights(weights), cohort, seed_array)))
-    return gather(data.client_ids, pieces.owners, parts, higher_is_better)
-
-
-def _by_client(model: TracedModel, broadcaster: Broadcaster | None) -> fc.Computation:
-    @fc.federated_computation(model.weights_type, None, None)
-    def evaluation_by_client(weights: fc.Value, cohort: fc.Value, seed: fc.Value) -> fc.Value:
-        return sums_at_clients(model, broadcaster, weights, cohort, seed)[0]
-
-    return evaluation_by_client

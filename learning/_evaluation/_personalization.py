@@ -19,7 +19,7 @@ from .._round import Client
 from ..data import FederatedDataset, split_examples
 from ..models._model import Model, ModelWeights, as_weights
 from ._client_metrics import ClientMetrics, gather, on_host
-from ._evaluate import TracedModel, batch_size_for, checked_seed, server_key, short_sizes
+from ._evaluate import TracedModel, batch_size_for, checked_seed, server_key
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -81,8 +81,9 @@ def evaluate_personalization(
         local_steps=local_steps,
         shuffle=shuffle,
     )
-    size, cohort_type = batch_size_for(test, None, model), fc.type_of(test.cohort([], capacity=1))
-    traced = TracedModel(model, cohort_type, size, short_sizes(test, size))
+    traced = TracedModel(
+        model, test, test.cohort([], capacity=1), batch_size_for(test, None, model)
+    )
     measure = traced.client_sums
 
     def fine_tune(start: ModelWeights, train: fc.Sequence, test: fc.Sequence, key: Array) -> Any:

@@ -34,6 +34,7 @@ from ._adapter import (
 )
 
 _WATCHING = threading.RLock()
+_UNUSED = "a stream that no layer asks for"
 
 
 def from_nnx(
@@ -224,7 +225,7 @@ class _Streams:
     """
 
     def __init__(self) -> None:
-        self._names: set[str] = {"dropout"}
+        self._names: set[str] = {"dropout", _UNUSED}
         # Linen folds a layer's path into the key, but not the stream's name. So streams may start
         # from the key of `params`, unless one layer draws from several of them.
         self._kept_apart: set[str] = set()
@@ -261,9 +262,11 @@ class _Streams:
         if new := {name for _, name, _ in requests} - self._names - given.keys():
             self._names |= new
             return True
+        counts = collections.Counter(request for request in requests if request[2])
         by_layer = collections.defaultdict(set)
-        for path, name, has_key in requests:
-            if has_key and (name == "params" or name not in given):
+        for (path, name, _), count in counts.items():
+            # `nn.jit` draws once from every stream, only to pass them on.
+            if count > counts[path, _UNUSED, True] and (name == "params" or name not in given):
                 by_layer[path].add(name)
         clashing = {name for names in by_layer.values() if len(names) > 1 for name in names}
         new = clashing - self._kept_apart - {"params"}

@@ -133,12 +133,17 @@ class Model:
                 "use models.from_nnx, models.from_linen or models.from_equinox."
             )
             raise
-        vars(self)["_has_state"] = isinstance(shapes, ModelWeights)
+        vars(self)["_last_shapes"] = shapes
         return shapes
 
     @functools.cached_property
+    def _last_shapes(self) -> Any:
+        """`_shapes` as last read, which every new process and evaluation does."""
+        return self._shapes
+
+    @property
     def _has_state(self) -> bool:
-        return isinstance(self._shapes, ModelWeights)
+        return isinstance(self._last_shapes, ModelWeights)
 
     def _initial_weights(self, key: Array) -> ModelWeights:
         return as_weights(self.init(key))
@@ -176,10 +181,10 @@ class ModelVersions:
         self._model = model
         self._recorded: set[tuple[fc.Type, str | None]] = set()
 
-    def record(self, cohort_type: fc.Type, shapes: Any = None) -> None:
-        """Call it whenever the round is traced. The `shapes` of the weights save a trace."""
+    def record(self, cohort_type: fc.Type) -> None:
+        """Call it whenever the round is traced."""
         # A new context leaves the federated computation, in which a model cannot be called.
-        version = contextvars.Context().run(self._version, cohort_type, shapes)
+        version = contextvars.Context().run(self._version, cohort_type, self._model._last_shapes)
         self._recorded.add((cohort_type, version))
         latest = _latest_versions.setdefault(self._model, {})
         if latest.get(cohort_type, version) != version:
@@ -188,16 +193,15 @@ class ModelVersions:
 
     def forget_if_changed(self) -> bool:
         """Whether the model now traces differently, so that the round must be rebuilt."""
-        if all(self._version(cohort_type) == version for cohort_type, version in self._recorded):
+        if all(self._version(type_, self._model._shapes) == old for type_, old in self._recorded):
             return False
         self._recorded.clear()
         return True
 
-    def _version(self, cohort_type: fc.Type, shapes: Any = None) -> str | None:
+    def _version(self, cohort_type: fc.Type, shapes: Any) -> str | None:
         def apply(*inputs: Any) -> ModelOutput:
             return self._model._apply(*inputs, training=True)._replace(predictions=None)
 
-        shapes = self._model._shapes if shapes is None else shapes
         for rows in (1, 2):  # One row is quickest, as it has no padding to keep out.
             # A user's algorithm need not call the loss on such a batch, so it may well fail.
             with contextlib.suppress(Exception):

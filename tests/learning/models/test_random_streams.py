@@ -39,8 +39,8 @@ class Calls(linen.Module):
         return self.body(self, x)
 
 
-def from_body(body, **options):
-    return models.from_linen(Calls(body), X, loss=total, **options)
+def from_body(body):
+    return models.from_linen(Calls(body), X, loss=total)
 
 
 class Step(linen.RNNCellBase):
@@ -105,20 +105,22 @@ def test_has_rng_is_true_for_any_stream_in_training_and_false_in_evaluation():
     np.testing.assert_array_equal(model.predict({}, X), X)
 
 
-def test_the_streams_of_one_linen_layer_are_independent():
+@pytest.mark.parametrize("kind", [Calls, linen.jit(Calls)], ids=["plain", "jitted"])
+def test_the_streams_of_one_linen_layer_are_independent(kind):
     def body(self, x):
         names = "dropout", "dropout", "noise", "latent", "params", "named"
         return jnp.stack([jax.random.normal(self.make_rng(n), (1, 32)) for n in names], axis=1)
 
-    assert distinct_steps(from_body(body, rngs="named")) == STEPS
+    assert distinct_steps(models.from_linen(kind(body), X, loss=total, rngs="named")) == STEPS
 
 
-def test_plain_linen_layers_draw_what_they_would_from_params_alone():
+@pytest.mark.parametrize("lift", [linen.remat, linen.jit])
+def test_plain_linen_layers_draw_what_they_would_from_params_alone(lift):
     """So a run that was saved when `params` was the only stream goes on to the same result."""
 
     def body(self, x):
         x = x + jax.random.normal(self.make_rng("noise"), x.shape)
-        return linen.remat(linen.Dropout)(0.5, deterministic=False)(x)
+        return lift(linen.Dropout)(0.5, deterministic=False)(x)
 
     expected = Calls(body).apply({}, X, rngs={"params": jax.random.fold_in(KEY, 0)})
 
