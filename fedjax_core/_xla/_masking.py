@@ -235,12 +235,17 @@ class _Masked(NamedTuple):
                 return value.source.value
             return values[value.source]
 
+        # Padding that numbers itself as the last real row stays finite in `1 / (n - arange(n))`,
+        # and so out of the gradient. But a scatter would then write over that row.
+        can_repeat = not any(step.name.startswith("scatter") for step in self.template.steps)
         for position, step in enumerate(self.template.steps):
             operands = list(map(read, step.operands))
             if position in self.edits:
                 results = self._run_edited(step, self.edits[position], mask, operands)
             else:
                 results = bind(step.origin.equation, *operands)
+            if step.name == "iota" and can_repeat:
+                results = [self._repeat_last_row(results[0], step.results[0], mask)]
             values.update(zip((x.source for x in step.results), results, strict=True))
         return list(map(read, self.template.outputs))
 

@@ -99,10 +99,8 @@ class RowAnalysis:
         return {position: edit for position, edit in edits.items() if edit is not None}
 
     def _edit(self, step: Step, makers: dict[Any, Step]) -> Edit | None:
-        has_counts, inner = (
-            self._check_constants(step.operands),
-            tuple(map(self.edits, step.bodies)),
-        )
+        has_counts = self._check_constants(step.operands)
+        inner = tuple(map(self.edits, step.bodies))
         only_backward = all(edit.only_backward for edits in inner[:1] for edit in edits.values())
         has_backward_rule = step.name == "custom_vjp_call" and len(inner) == 2
         can_edit_bodies = (
@@ -218,9 +216,9 @@ def _keeps_rows(step: Step, axis: int) -> bool:
 
 def _indexed_axes(step: Step) -> tuple[int, ...]:
     numbers = step.params["dimension_numbers"]
-    return (
-        numbers.start_index_map if step.name == "gather" else numbers.scatter_dims_to_operand_dims
-    )
+    if step.name == "gather":
+        return numbers.start_index_map
+    return numbers.scatter_dims_to_operand_dims
 
 
 def _picks_single_rows(step: Step, axis: int) -> bool:

@@ -99,6 +99,8 @@ MASKED = {
     "next row, promised": neighbour("promise_in_bounds"),
     "row chosen by data": lambda x: x * x[jnp.argmax(x[..., 0], 1)],
     "flat index": lambda x: x * x.ravel()[5 * jnp.arange(len(x)) + 7][:, None, None],
+    "by rows to come": lambda x: x / (len(x) - jnp.arange(len(x)))[:, None, None],
+    "set, then mixed": lambda x: normalize(ROW_BY_ROW["own entry set"](x)),
     "backward mean": with_backward_rule(lambda x, g: g - g.mean(0)),
     "backward decay": with_backward_rule(lambda x, g: g + 0.1 * x),
     "backward sum": lambda x: scaled(x, x.mean()),
