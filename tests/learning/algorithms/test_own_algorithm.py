@@ -243,7 +243,8 @@ def test_a_private_mechanism_in_a_closure_never_skips_a_round():
 
 
 def remembering_loss(weights, batch, mask, key):
-    return learning.ModelOutput(weights.trainable * batch["x"], non_trainable=batch["x"][0])
+    total = jnp.sum(batch["x"], where=mask)
+    return learning.ModelOutput(weights.trainable * batch["x"], non_trainable=total)
 
 
 REMEMBERING = learning.Model(lambda key: learning.ModelWeights(0.0, 0.0), remembering_loss)
