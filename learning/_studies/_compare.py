@@ -113,6 +113,8 @@ def compare(
         algorithm = functools.partial(fed_avg, client_optimizer=optimizer)
     model = _linear(train, *tests.values()) if model is None else model
     check_instance("model", model, Model)
+    for name, test in tests.items():
+        check_eval_data(train, test, model, argument_name(name))
     if not callable(algorithm):
         raise TypeError(
             "`algorithm` must build a process for each aggregator, as functools.partial(fed_avg, "
@@ -153,8 +155,6 @@ def compare(
     with contextlib.ExitStack() as stack:
         stack.enter_context(executor or contextlib.nullcontext())
         # What would fail every cell alike fails here, before any of them.
-        for name, test in tests.items():
-            check_eval_data(train, test, model, argument_name(name))
         check_training_data(study.plain, train)
         measure = "accuracy" if "accuracy" in study.metric_names else "loss"
         store = None
