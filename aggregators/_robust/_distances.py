@@ -175,7 +175,11 @@ class MinimumDiameterFactory(_ByDistance):
     f: int
 
     def __post_init__(self) -> None:
-        check_integer("f", self.f, 0, _MOST_REMOVED)
+        if check_integer("f", self.f, 0, None) > _MOST_REMOVED:
+            raise ValueError(
+                f"`f` must be from 0 to {_MOST_REMOVED}, as the search takes time exponential in "
+                f"it, but got {self.f}. For more, use MultiKrumFactory."
+            )
 
     def _combine(self, rows: Rows) -> Array:
         slots, most = rows.usable.size, math.isqrt(_MOST_SEARCHED >> int(self.f))
