@@ -17,6 +17,7 @@ PACKAGES = {
     "fedjax_core": ["language", "execution", "saving"],
     "fedjax_core.aggregators": ["aggregators", "privacy", "compression", "robustness"],
     "fedjax_core.aggregators.attacks": ["comparing"],
+    "fedjax_core.aggregators.privacy": ["privacy"],
     "fedjax_core.aggregators.testing": ["aggregators"],
     "fedjax_core.learning": ["learning", "algorithms", "runs", "evaluation", "sweeps", "comparing"],
     "fedjax_core.learning.data": ["data", "formats"],
@@ -37,6 +38,7 @@ RESULTS = {
     "Personalization",
     "Run",
     "Sweep",
+    "Trained",
     "Value",
 }
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__"}

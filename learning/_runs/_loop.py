@@ -356,9 +356,8 @@ class _Loop:
         position.are_callbacks_pending = is_due(position.round, plan.callbacks.every)
         if block.weights is not None:
             _consider_for_best(plan, position, lambda: block.weights)
-        if (
-            is_first
-        ):  # Saved before any log exists, so that a resume can tell that they are its own.
+        if is_first:
+            # Saved before any log exists, so that a resume can tell that the logs are its own.
             self._save(position.state)
         self._log()
         if block.state_to_save is not None:

@@ -324,6 +324,7 @@ class CohortSource:
 
     Attributes:
       cohorts: Those drawn so far, which may be ahead of the rounds that are done.
+      is_accounted: Whether the run has an epsilon, so that a cohort may not name a client twice.
     """
 
     def __init__(
@@ -342,7 +343,7 @@ class CohortSource:
         self.clients_per_round = clients_per_round
         self.cohorts = Cohorts(data.client_ids)
         self._largest = max(self.population, _LARGEST_COHORT)
-        self._needs_distinct_clients = False
+        self.is_accounted = False
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -369,7 +370,7 @@ class CohortSource:
         Clients drop out whatever their data, and then count as zeros, so the analysis of those
         who were invited holds under dropout too.
         """
-        self._needs_distinct_clients = True
+        self.is_accounted = True
         return self.sampler.accountant(aggregator, self.population, self.clients_per_round)
 
     @property
@@ -414,7 +415,7 @@ class CohortSource:
     def draw(self, number: int, earlier: Cohorts) -> np.ndarray:
         """The positions in the data set of the clients that take part in this round."""
         indices = self._first if number == 1 else self._draw(number, earlier._until(number - 1))
-        if self._needs_distinct_clients and len(set(indices.tolist())) < len(indices):
+        if self.is_accounted and len(set(indices.tolist())) < len(indices):
             raise _no_epsilon(f"the cohort of round {number} names a client twice")
         return indices
 

@@ -164,11 +164,8 @@ def sweep(
     check_instance("train", train, FederatedDataset)
     if not isinstance(seeds, Iterable):
         raise TypeError(f"`seeds` must be a list, such as range(3), but got {seeds!r}.")
-    rounds, points, seeds = (
-        check_integer("rounds", rounds, 1),
-        _points_of(settings),
-        seeds_of(seeds),
-    )
+    rounds = check_integer("rounds", rounds, 1)
+    points, seeds = _points_of(settings), seeds_of(seeds)
     source_for = functools.partial(
         CohortSource, train, clients_per_round, sampling, dropout=client_dropout
     )
@@ -201,7 +198,7 @@ def sweep(
             members = slice(start, start + batched.width)
             batch = _Batch(batched, points[members], processes[members], seed)
             source = source_for(seed) if runs else first_source
-            source._needs_distinct_clients = delta is not None
+            source.is_accounted = delta is not None
             plan = Plan(batch, source, rounds, batch.initialize(), batch.initialize)
             plan.settings = {"settings": batch.points, "runs_at_once": batched.width} | fingerprints
             plan.checkpoint_dir = folder and folder / f"seed-{seed}-from-{start}"
