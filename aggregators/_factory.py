@@ -35,7 +35,12 @@ class AggregationFactory(abc.ABC):
     A subclass that overrides `is_private` and `privacy_event` is a mechanism. It declares that the
     event covers the result and the state of its process, whatever each client sends. The
     declaration does not extend to the `create` of a further subclass.
+
+    Attributes:
+      keeps_client_state: Whether it adds what a client kept from earlier rounds to its value.
     """
+
+    keeps_client_state = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -61,12 +66,8 @@ class AggregationFactory(abc.ABC):
         """Whether it keeps a table by client, so that `create` needs `population`."""
         return any(part.needs_population for part in _held(self))
 
-    @property
-    def keeps_client_state(self) -> bool:
-        """Whether it adds what a client kept from earlier rounds to that client's value."""
-        return False
-
-    @property
+    # Unlike a property, this lets a subclass have an attribute of the same name.
+    @functools.cached_property
     def inner_factories(self) -> Sequence["AggregationFactory"]:
         """The factories directly inside it that get the value, and not a weight or a count."""
         return _held(self)

@@ -14,7 +14,7 @@ from ._records import EPSILONS, Record, flatten, training_metric
 InitialLoss = Callable[[str, int], float]
 
 # A loss has exploded if it ends so many times above where it began.
-_GROWTH = 100
+EXPLOSIVE_GROWTH = 100
 # A loss can explode within round 1. From this size, it is worth measuring where it began.
 _LARGE_LOSS = 50
 _MOST_SHOWN = 6
@@ -117,10 +117,10 @@ def divergence(
                 last[path] = record["round"], loss
     for path, (number, loss) in last.items():
         start = first[path]
-        if initial_loss is not None and loss > min(_LARGE_LOSS, _GROWTH * abs(start)):
+        if initial_loss is not None and loss > min(_LARGE_LOSS, EXPLOSIVE_GROWTH * abs(start)):
             measured = initial_loss(path, number)
             start = measured if math.isfinite(measured) and measured else start
-        if loss > _GROWTH * abs(start) > 0:
+        if loss > EXPLOSIVE_GROWTH * abs(start) > 0:
             return (
                 f"The run has diverged: `{printable(path)}` rose from {start:.3g} to {loss:.3g} by "
                 f"round {number}. Lower the learning rates, or scale the features."

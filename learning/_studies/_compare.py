@@ -30,6 +30,7 @@ from .._runs._accounting import EpsilonTracker, is_private, warn_of_other_diviso
 from .._runs._evidence import Evidence, describe_array, describe_factory
 from .._runs._identity import Identity
 from .._runs._loop import Plan, drive
+from .._runs._progress import EXPLOSIVE_GROWTH
 from .._runs._records import Record, flatten, to_host
 from .._runs._samplers import Cohorts, CohortSource, Sampling
 from .._runs._watching import EvalData, Evaluation, argument_name, by_name
@@ -45,7 +46,6 @@ from ._store import RunStore
 ROUNDS, CLIENTS = 30, 50
 LINEAR_RATE, _OTHER_RATE = 0.5, 0.1
 _EVALUATIONS = 10
-_BLOWN_UP = 100  # A run has diverged if its loss ends this many times above where it began.
 _SOME_SKIPPED = (
     "The aggregate was not finite in some rounds. Those were skipped, so the accuracy is that of "
     "the other rounds, and says nothing of the aggregator's own robustness."
@@ -380,8 +380,8 @@ def _divergence(first_loss: float, last_loss: float, non_finite: int, rounds: in
         return "The aggregate was not finite in most rounds, and those were skipped."
     if not math.isfinite(last_loss):
         return "The test loss is not finite."
-    if last_loss > _BLOWN_UP * first_loss > 0:
-        return f"The test loss grew more than {_BLOWN_UP} times."
+    if last_loss > EXPLOSIVE_GROWTH * first_loss > 0:
+        return f"The test loss grew more than {EXPLOSIVE_GROWTH} times."
     return ""
 
 

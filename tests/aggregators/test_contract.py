@@ -82,3 +82,16 @@ class GrowingState(aggregators.AggregationFactory):
 def test_a_broken_factory_is_told_which_promise_it_breaks(factory, promise):
     with pytest.raises(AssertionError, match=promise):
         check_factory(factory, "float32")
+
+
+def test_a_factory_may_keep_its_parts_under_the_name_inner_factories():
+    class First(aggregators.AggregationFactory):
+        def __init__(self, *inner):
+            self.inner_factories = inner
+
+        def create(self, value_type):
+            return self.inner_factories[0].create(value_type)
+
+    process = aggregators.UnweightedMeanFactory(First(aggregators.SumFactory())).create("float32")
+
+    assert process.next(process.initialize(), [1.0, 3.0]).result == 2
