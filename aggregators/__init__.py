@@ -16,7 +16,7 @@ from ._compression import (
     UniformQuantizationFactory,
 )
 from ._factory import AggregationFactory, private_mechanisms, wrap
-from ._mean import MeanFactory, UnweightedMeanFactory
+from ._means import MeanFactory, SumFactory, UnweightedMeanFactory
 from ._robust import (
     BulyanFactory,
     CenteredClippingFactory,
@@ -46,7 +46,6 @@ from ._stacks import (
     robust_aggregator,
     secure_aggregator,
 )
-from ._sum import SumFactory
 from .privacy import (
     DifferentiallyPrivateFactory,
     PrivacyAccountant,

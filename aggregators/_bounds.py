@@ -13,11 +13,11 @@ from jax import Array
 import fedjax_core as fc
 from fedjax_core._util._checks import check_float32, check_positive
 
-from ._checks import check_floating
 from ._factory import AggregationFactory, Output, call_text, check_is_factory, wrap
+from ._means import SUM
 from ._norms import clip_by_l2_norm, global_norm
 from ._settings import NORMS, check_estimator
-from ._sum import SUM
+from ._value_types import check_floating
 
 Bound = float | Array | fc.EstimationProcess
 

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import fedjax_core as fc
 from fedjax_core._util._checks import check_flags
 
-from ._checks import check_value_type, check_weight_type
 from ._events import Sampling
 from ._releases import Entry, Release, Releases, Unaccounted, holds_mechanism, no_epsilon
+from ._value_types import check_value_type, check_weight_type
 
 Output = fc.MeasuredProcessOutput
 

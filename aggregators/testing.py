@@ -11,8 +11,8 @@ import numpy as np
 
 import fedjax_core as fc
 
-from ._checks import check_known_sizes, check_value_type, named_leaves
 from ._factory import AggregationFactory, check_is_factory, create_process
+from ._value_types import check_known_sizes, check_value_type, named_leaves
 
 __all__ = ["check_factory"]
 

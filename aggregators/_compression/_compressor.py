@@ -15,7 +15,6 @@ from jax import Array
 import fedjax_core as fc
 from fedjax_core._util._trees import any_key, widen
 
-from .._checks import check_floating, check_known_sizes, check_total, check_value_type
 from .._factory import (
     AggregationFactory,
     Output,
@@ -28,9 +27,18 @@ from .._factory import (
     value_path,
     wrap,
 )
-from .._leaves import bytes_of, cast_to, size_of, tensors
-from .._seeds import check_seed, server_key, split_key
-from .._sum import SUM
+from .._means import SUM
+from .._settings import check_seed, server_key, split_key
+from .._value_types import (
+    bytes_of,
+    cast_to,
+    check_floating,
+    check_known_sizes,
+    check_total,
+    check_value_type,
+    size_of,
+    tensors,
+)
 
 # The functions `initialize` and `step` of a chain, from one compressor inwards.
 Link = tuple[Callable[[], Any], Callable[..., tuple[Output, fc.Value]]]

@@ -12,7 +12,7 @@ import fedjax_core as fc
 from fedjax_core._util._trees import all_finite, select
 
 from .._factory import AggregationFactory, Output, factory_class
-from .._memory import check_table_fits
+from .._value_types import check_table_fits
 from ._compressor import CodedLeaf, Compressor, Link, chain_of, check_chain_is_whole
 from ._sparsification import RandomKFactory
 

@@ -16,12 +16,11 @@ import fedjax_core as fc
 from fedjax_core._util._checks import check_between, check_flags, check_integer, check_positive
 from fedjax_core._util._trees import cast_like, widen
 
-from .._checks import check_floating, named_leaves
 from .._factory import AggregationFactory, Output, check_is_factory, create_process, factory_class
-from .._leaves import cast_to, size_of, tensors
-from .._mean import MeanFactory, UnweightedMeanFactory
+from .._means import MeanFactory, UnweightedMeanFactory
 from .._norms import global_norm
-from .._seeds import server_key, split_key
+from .._settings import server_key, split_key
+from .._value_types import cast_to, check_floating, named_leaves, size_of, tensors
 from ._compressor import CodedLeaf, Compressor, Link
 from ._random import coin_flips, round_randomly
 

@@ -17,8 +17,8 @@ import fedjax_core as fc
 from fedjax_core._util._checks import check_count
 
 from .._factory import AggregationFactory, Output, factory_class, result_type
-from .._leaves import size_of, tensors
-from .._seeds import server_key, split_key
+from .._settings import server_key, split_key
+from .._value_types import size_of, tensors
 from ._compressor import CodedLeaf, Compressor, Link
 from ._random import coin_flips, uniform
 

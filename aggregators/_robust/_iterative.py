@@ -15,8 +15,8 @@ from fedjax_core._util._checks import check_above_zero, check_count, check_flags
 from fedjax_core._util._trees import all_finite, widen
 
 from .._factory import Output, build_process, factory_class, input_types, result_type
-from .._leaves import cast_to
 from .._norms import clip_by_l2_norm
+from .._value_types import cast_to
 from ._distances import magnitudes, scale_for
 from ._rows import Layout, Rows, matmul, row_sums, saturated, shares
 from ._server import Collected, Rule, ServerFactory, ServerStep, measured

@@ -13,7 +13,6 @@ import fedjax_core as fc
 from fedjax_core._util._checks import check_between
 from fedjax_core._util._trees import all_finite, cast_like, select, widen
 
-from .._checks import check_floating, check_known_sizes
 from .._factory import (
     AggregationFactory,
     Output,
@@ -24,7 +23,7 @@ from .._factory import (
     result_type,
     wrap,
 )
-from .._memory import check_table_fits
+from .._value_types import check_floating, check_known_sizes, check_table_fits
 
 _NAME = "client_momentum_factory"
 

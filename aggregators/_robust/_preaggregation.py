@@ -22,7 +22,7 @@ from .._factory import (
     create_process,
 )
 from .._norms import clip_by_l2_norm, global_norm
-from .._seeds import check_seed, server_key
+from .._settings import check_seed, server_key
 from ._distances import pairwise_distances
 from ._rows import Layout, Rows, saturated, shares
 from ._server import Collected, FaultTolerant, ServerFactory, ServerStep, measured, pairwise_bytes

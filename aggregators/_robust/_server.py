@@ -14,9 +14,8 @@ import fedjax_core as fc
 from fedjax_core._util._checks import check_integer
 from fedjax_core._util._trees import widen
 
-from .._checks import check_floating, check_known_sizes, check_value_type
 from .._factory import AggregationFactory, Output, build_process, input_types, name_of
-from .._leaves import bytes_of, tensors
+from .._value_types import bytes_of, check_floating, check_known_sizes, check_value_type, tensors
 from ._rows import Layout, Rows, saturated
 
 _MOST_FAULTY = 1_000_000

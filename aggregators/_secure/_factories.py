@@ -11,10 +11,10 @@ from jax import Array
 import fedjax_core as fc
 from fedjax_core._util._checks import check_count, check_flags, check_positive
 
-from .._checks import check_floating, named_leaves
 from .._factory import AggregationFactory, Output, build_process, factory_class, input_types
 from .._norms import extremes
 from .._settings import check_estimator
+from .._value_types import check_floating, named_leaves
 from ._quantized import (
     check_finite,
     count,

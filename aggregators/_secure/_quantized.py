@@ -14,8 +14,8 @@ import fedjax_core as fc
 from fedjax_core._util._checks import check_number
 from fedjax_core._util._trees import all_of
 
-from .._checks import check_known_sizes, named_leaves
 from .._norms import extremes
+from .._value_types import check_known_sizes, named_leaves
 from ._codes import CODE_BITS, MAX_CLIENTS, FloatCode, IntegerCode, limb_maxima
 
 

@@ -14,7 +14,6 @@ from jax import Array
 
 import fedjax_core as fc
 
-from .._checks import check_known_sizes, check_total, named_leaves
 from .._factory import (
     AggregationFactory,
     Output,
@@ -25,6 +24,7 @@ from .._factory import (
     input_types,
     wrap,
 )
+from .._value_types import check_known_sizes, check_total, named_leaves
 
 
 def as_weighted_aggregator(unweighted_aggregator: AggregationFactory) -> AggregationFactory:

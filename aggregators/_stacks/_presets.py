@@ -7,7 +7,7 @@ from fedjax_core._util._checks import check_flags
 from .._bounds import clipping_factory, zeroing_factory
 from .._compression import UniformQuantizationFactory
 from .._factory import AggregationFactory
-from .._mean import MeanFactory, UnweightedMeanFactory
+from .._means import MeanFactory, UnweightedMeanFactory
 from .._secure import SecureSumFactory
 from ..privacy import DifferentiallyPrivateFactory, PrivateQuantileEstimationProcess
 

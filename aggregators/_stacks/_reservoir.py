@@ -12,7 +12,7 @@ import fedjax_core as fc
 from fedjax_core._util._checks import check_flags, check_integer
 
 from .._factory import AggregationFactory, Output, build_process, factory_class, input_types
-from .._seeds import check_seed, server_key, split_key
+from .._settings import check_seed, server_key, split_key
 
 
 @factory_class

@@ -15,9 +15,8 @@ from .. import _compression as compression
 from .. import _robust as robust
 from .._bounds import clipping_factory, zeroing_factory
 from .._factory import AggregationFactory
-from .._mean import MeanFactory, UnweightedMeanFactory
+from .._means import MeanFactory, SumFactory, UnweightedMeanFactory
 from .._secure import SecureModularSumFactory, SecureSumFactory
-from .._sum import SumFactory
 from ..privacy import DifferentiallyPrivateFactory, PrivateQuantileEstimationProcess
 from ._adapters import as_weighted_aggregator, concat_factory
 from ._presets import compression_aggregator, dp_aggregator, robust_aggregator, secure_aggregator

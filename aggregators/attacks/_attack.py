@@ -17,7 +17,6 @@ from jax import Array
 import fedjax_core as fc
 from fedjax_core._util._trees import cast_like, select, widen
 
-from .._checks import check_floating
 from .._factory import (
     AggregationFactory,
     Output,
@@ -27,7 +26,8 @@ from .._factory import (
     input_types,
     wrap,
 )
-from .._seeds import check_seed, server_key
+from .._settings import check_seed, server_key
+from .._value_types import check_floating
 from ._attackers import Attackers
 from ._view import RoundView, is_like, norm
 

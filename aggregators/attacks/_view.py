@@ -12,7 +12,7 @@ import fedjax_core as fc
 from fedjax_core._util._trees import widen
 
 from .._norms import global_norm
-from .._seeds import split_key
+from .._settings import split_key
 
 _FEW_ATTACKERS = 1024
 

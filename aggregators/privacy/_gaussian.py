@@ -20,7 +20,6 @@ from fedjax_core._util._checks import (
 )
 from fedjax_core._util._trees import widen
 
-from .._checks import check_floating, check_value_type
 from .._events import Sampling, SamplingKind
 from .._factory import (
     AggregationFactory,
@@ -30,11 +29,10 @@ from .._factory import (
     input_types,
     result_type,
 )
-from .._leaves import cast_to
+from .._means import SUM
 from .._norms import clip_by_l2_norm
-from .._seeds import check_seed, server_key
-from .._settings import changed, frozen
-from .._sum import SUM
+from .._settings import changed, check_seed, frozen, server_key
+from .._value_types import cast_to, check_floating, check_value_type
 from ._quantile import move_estimate, share_from_votes
 
 # It must serve the callers of `dp_aggregator` too, which has no setting for the count.

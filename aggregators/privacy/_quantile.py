@@ -20,8 +20,7 @@ from fedjax_core._util._checks import (
 from .._events import Sampling
 from .._factory import AggregationFactory, Output, at_server, build_process, call_text
 from .._releases import Unaccounted
-from .._seeds import check_seed, server_key
-from .._settings import changed, frozen
+from .._settings import changed, check_seed, frozen, server_key
 
 # An estimate that reached 0 or Inf could never come back.
 _LEAST_ESTIMATE, _MOST_ESTIMATE = 1e-30, 1e30

@@ -15,7 +15,7 @@ from fedjax_core._util._files import check_folder
 from fedjax_core.aggregators.attacks import Attackers
 
 from ... import learning
-from .._runs._records import strict_json
+from .._runs._history import strict_json
 from .._studies._choices import ATTACK_NAMES, DEFAULT_AGGREGATORS, DEFAULT_ATTACKS
 from .._studies._compare import CLIENTS, LINEAR_RATE, ROUNDS
 from .._studies._quick import SIZE

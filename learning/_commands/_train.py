@@ -20,7 +20,7 @@ from fedjax_core._util._text import printable
 
 from ... import learning
 from .. import ClientMetrics, Model, Run
-from .._runs._records import strict_json
+from .._runs._history import strict_json
 from ..data import FederatedDataset
 from . import _algorithm
 from ._data import add_data_flags, in_terms_of_flags, load_data, partitioned

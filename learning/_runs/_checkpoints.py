@@ -21,8 +21,8 @@ from fedjax_core._util._trees import is_key
 
 from ..models._model import Model, ModelWeights, as_weights
 from ._changes import leaf_differences
+from ._history import Record, blank_if_untrained, decode, encode, flatten
 from ._identity import describe_leaves
-from ._records import Record, blank_if_untrained, decode, encode, flatten
 from ._samplers import Cohorts
 
 _FORMAT, _VERSION = "fedjax-core checkpoint", 2

@@ -27,7 +27,7 @@ from .._round import LearningProcess
 from ..data import FederatedDataset
 from ._changes import Changes, Json, agree, is_version_1, recorded_changes, upgrades
 from ._evidence import describe_array, describe_model, describe_parts, describe_round, traced
-from ._records import training_metric
+from ._history import training_metric
 
 _TRACED_LIBRARIES = "jax", "optax", "flax", "equinox"
 _SKETCH_WIDTH = 1021  # A prime, so that it lines up with no axis of a weight.

@@ -15,8 +15,7 @@ from typing import Any, TextIO
 from fedjax_core._util._files import replacing
 from fedjax_core._util._optional import require
 
-from ._history import History, csv_rows
-from ._records import EPSILONS, Record, csv_cell, flatten, strict_json
+from ._history import EPSILONS, History, Record, csv_cell, csv_rows, flatten, strict_json
 
 FORMATS = "csv", "jsonl", "tensorboard"
 DEFAULT_FORMATS = "csv", "jsonl"

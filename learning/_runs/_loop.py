@@ -24,11 +24,10 @@ from fedjax_core._util._files import occupied
 from ..models._model import ModelWeights
 from ._accounting import EpsilonTracker, restate_epsilons
 from ._checkpoints import is_writer
-from ._history import History
+from ._history import History, Record, as_record, to_host, training_metric
 from ._identity import Identity
 from ._logs import DEFAULT_FORMATS, Logs
 from ._progress import losses
-from ._records import Record, as_record, to_host, training_metric
 from ._resuming import Checkpointer, Position
 from ._samplers import CohortSource
 from ._watching import Best, Callbacks, Criterion, Evaluation, Patience, copy_of, is_due, weights_of

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fedjax_core._util._text import printable
 
 from ._accounting import round_up
-from ._records import EPSILONS, Record, flatten, training_metric
+from ._history import EPSILONS, Record, flatten, training_metric
 
 # From a column of losses and a round to the untrained model's loss on the same data, or NaN.
 InitialLoss = Callable[[str, int], float]

@@ -13,8 +13,8 @@ from fedjax_core._util._text import printable
 
 from ..models._model import as_weights
 from ._checkpoints import Change, Checkpoint, CheckpointFolder, is_writer, on_device
+from ._history import Record
 from ._identity import Identity, describe_leaves
-from ._records import Record
 from ._samplers import Cohorts, CohortSource
 from ._watching import Best, Criterion, weights_of
 

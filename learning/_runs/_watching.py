@@ -17,7 +17,7 @@ from fedjax_core._util._text import printable
 
 from .._evaluation import direction, evaluator
 from ..data import FederatedDataset
-from ._records import Record, flatten, training_metric
+from ._history import Record, flatten, training_metric
 from ._samplers import CohortSource
 
 Callback = Callable[[Record, Any], Any]

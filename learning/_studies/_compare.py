@@ -28,10 +28,10 @@ from .._evaluation import check_eval_data, check_training_data
 from .._round import LearningProcess
 from .._runs._accounting import EpsilonTracker, is_private, warn_of_other_divisors
 from .._runs._evidence import Evidence, describe_array, describe_factory
+from .._runs._history import Record, flatten, to_host
 from .._runs._identity import Identity
 from .._runs._loop import Plan, drive
 from .._runs._progress import EXPLOSIVE_GROWTH
-from .._runs._records import Record, flatten, to_host
 from .._runs._samplers import Cohorts, CohortSource, Sampling
 from .._runs._watching import EvalData, Evaluation, argument_name, by_name
 from ..data import FederatedDataset

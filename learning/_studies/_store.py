@@ -15,8 +15,8 @@ from fedjax_core._util._text import printable
 
 from .._runs._changes import Json, agree, upgrades
 from .._runs._evidence import Evidence
+from .._runs._history import strict_json
 from .._runs._identity import Identity
-from .._runs._records import strict_json
 from ._results import Outcome
 
 _FORMAT, _VERSION = "fedjax-core comparison run", 2

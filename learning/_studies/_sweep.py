@@ -26,10 +26,10 @@ from .._evaluation import check_eval_data, check_training_data, direction, evalu
 from .._round import LearningProcess
 from .._runs import History, Run
 from .._runs._accounting import EpsilonTracker, round_up, warn_of_other_divisors
+from .._runs._history import blank_if_untrained, flatten
 from .._runs._identity import describe_data
 from .._runs._loop import Plan, drive
 from .._runs._progress import divergence, progress_bar
-from .._runs._records import blank_if_untrained, flatten
 from .._runs._samplers import CohortSource, Sampling
 from .._runs._watching import EvalData, Evaluation, argument_name, by_name, check_interval
 from ..data import FederatedDataset

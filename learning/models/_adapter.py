@@ -16,8 +16,16 @@ from fedjax_core._util._trees import any_key
 from fedjax_core._xla._masking import without_padding
 
 from ._losses import cross_entropy, widened
-from ._model import Loss, Model, ModelOutput, ModelWeights, as_output, as_weights, columns_of
-from ._pixels import warn_of_raw_bytes
+from ._model import (
+    Loss,
+    Model,
+    ModelOutput,
+    ModelWeights,
+    as_output,
+    as_weights,
+    columns_of,
+    warn_of_raw_bytes,
+)
 
 Arrays = dict[str, Array]
 Names = str | Sequence[str]

@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import itertools
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -15,11 +17,10 @@ from jax import Array
 
 import fedjax_core as fc
 from fedjax_core._xla._digest import digest
-from fedjax_core._xla._jaxprs import trace
+from fedjax_core._xla._jaxprs import inputs_reaching, trace
 from fedjax_core._xla._masking import warn_of_unmasked_rows, without_padding
 
 from ._losses import cross_entropy
-from ._pixels import warn_of_raw_bytes
 
 _KEY = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
 
@@ -288,3 +289,24 @@ def columns_of(batch: Any, *names: str) -> list[Array]:
             f"but the data has {found}."
         )
     return [batch[name] for name in names]
+
+
+_KEEP_VALUES = ("convert_element_type", "reshape", "transpose", "squeeze", "broadcast_in_dim")
+_LAYERS = ("dot_general", "conv_general_dilated")
+
+
+def warn_of_raw_bytes(function: Callable[[Any, Any], Any], shared: Any, inputs: Any) -> None:
+    """Scaling them here would be as silently wrong, for the many models that do it themselves."""
+    are_bytes = [x.dtype == jnp.uint8 for x in jax.tree.leaves(inputs)]
+    if not any(are_bytes):
+        return
+    traced = trace(functools.partial(function, shared), inputs)
+    if any(
+        itertools.compress(inputs_reaching(traced.closed.jaxpr, _LAYERS, _KEEP_VALUES), are_bytes)
+    ):
+        warnings.warn(
+            "The model's first layer gets uint8 values as they are, from 0 to 255. If they are "
+            "pixels, divide them by 255, in the model or in the data set.",
+            RuntimeWarning,
+            stacklevel=2,
+        )

@@ -1,11 +1,15 @@
-"""Checks of the types that factories are given."""
+"""The types that factories are given: their leaves, their sizes, and checks of them."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_count
 
 
 def named_leaves(type_: fc.Type, path: str = "value") -> Iterator[tuple[str, fc.Type]]:
@@ -66,3 +70,35 @@ def check_total(result: fc.Value, who: str) -> fc.Value:
 
 def _is_of(leaf: fc.Type, *kinds: Any) -> bool:
     return isinstance(leaf, fc.TensorType) and any(jnp.issubdtype(leaf.dtype, k) for k in kinds)
+
+
+def tensors(value_type: fc.Type) -> list[fc.TensorType]:
+    return [leaf for _, leaf in named_leaves(value_type) if isinstance(leaf, fc.TensorType)]
+
+
+def size_of(tensor: fc.TensorType) -> int:
+    return math.prod(size or 0 for size in tensor.shape or ())
+
+
+def bytes_of(value_type: fc.Type) -> int:
+    return sum(size_of(tensor) * tensor.dtype.itemsize for tensor in tensors(value_type))
+
+
+def cast_to(value_type: fc.Type, value: ArrayTree) -> ArrayTree:
+    """The value with each leaf in the dtype that `value_type` has for it."""
+    leaves, tree = jax.tree.flatten(value)
+    pairs = zip(leaves, tensors(value_type), strict=True)
+    return jax.tree.unflatten(tree, [x.astype(tensor.dtype) for x, tensor in pairs])
+
+
+def check_table_fits(who: str, population: int, row_type: fc.Type, remedy: str) -> None:
+    """For a table in the state, with one row for each client."""
+    check_count(population=population)
+    row_bytes = bytes_of(row_type)
+    table_bytes, memory = int(population) * row_bytes, fc.device_memory()
+    if 2 * table_bytes > memory:
+        raise ValueError(
+            f"{who} needs a table of {table_bytes / 1e9:,.1f} GB, for "
+            f"{population:,} clients of {row_bytes:,} bytes. A round holds the old table and the "
+            f"new one, and the device has {memory / 1e9:,.1f} GB. {remedy}"
+        )

@@ -1,4 +1,4 @@
-"""Means, as a sum of values over a sum of weights."""
+"""The plain sum, and means as a sum of values over a sum of weights."""
 
 import contextlib
 from collections import OrderedDict
@@ -14,7 +14,6 @@ import fedjax_core as fc
 from fedjax_core._util._checks import check_flags
 from fedjax_core._util._trees import widen
 
-from ._checks import check_floating, check_total, check_value_type
 from ._factory import (
     AggregationFactory,
     Output,
@@ -27,8 +26,23 @@ from ._factory import (
     result_type,
     value_path,
 )
-from ._leaves import cast_to
-from ._sum import SUM
+from ._value_types import cast_to, check_floating, check_total, check_value_type
+
+
+@factory_class
+class SumFactory(AggregationFactory):
+    """Adds up the clients' values. Its state and measurements are empty."""
+
+    def create(
+        self, value_type: Any, weight_type: Any = None, *, population: int | None = None
+    ) -> fc.AggregationProcess:
+        def step(state: fc.Value, value: fc.Value) -> Output:
+            return Output(state, fc.federated_sum(value), ())
+
+        return build_process(tuple, step, input_types(self, value_type, weight_type))
+
+
+SUM = SumFactory()
 
 
 class _Mean(AggregationFactory):
