@@ -232,9 +232,11 @@ def _with_bare_types(jaxpr: Jaxpr) -> Jaxpr:
             params=equation.params | unset,
         )
 
-    return jaxpr.replace(
+    changed = jaxpr.replace(
         eqns=list(map(bare_equation, jaxpr.eqns)),
         constvars=list(map(bare, jaxpr.constvars)),
         invars=list(map(bare, jaxpr.invars)),
         outvars=list(map(bare, jaxpr.outvars)),
     )
+    # In newer JAX a jaxpr holds its own constants, and loses them when their variables change.
+    return jaxpr.replace(jaxpr=changed) if isinstance(jaxpr, ClosedJaxpr) else changed
