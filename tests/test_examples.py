@@ -22,11 +22,13 @@ def test_four_of_six_readings_are_over_the_threshold(capsys):
     assert last_numbers("temperature_sensors.py", capsys) == [0.667]
 
 
+@pytest.mark.slow
 def test_a_learned_server_rate_beats_the_fixed_one(capsys):
     fixed, learned = last_numbers("learn_server_rate.py", capsys)
     assert learned < 0.7 * fixed
 
 
 @pytest.mark.parametrize("page", SECOND_HALF)
+@pytest.mark.slow
 def test_a_pages_code_prints_what_its_comments_say(page, tmp_path):
     check_page(page, tmp_path)

@@ -23,6 +23,7 @@ def anchors(path):
 
 
 @pytest.mark.parametrize("page", FIRST_HALF)
+@pytest.mark.slow
 def test_a_pages_code_prints_what_its_comments_say(page, tmp_path):
     check_page(page, tmp_path)
 

@@ -49,6 +49,7 @@ def test_the_four_notebooks_are_stored_without_outputs():
         assert cell["outputs"] == [] and cell["execution_count"] is None
 
 
+@pytest.mark.slow
 def test_the_first_training_learns_the_digits(execute):
     variables, displayed = execute("1_first_training.ipynb")
     assert variables["run"].history[-1]["eval"]["accuracy"] > 0.85
@@ -57,6 +58,7 @@ def test_the_first_training_learns_the_digits(execute):
         assert words in displayed
 
 
+@pytest.mark.slow
 def test_the_custom_algorithm_learns_the_digits(execute, capsys):
     variables, displayed = execute("2_custom_algorithm.ipynb")
     assert capsys.readouterr().out.startswith("5.0\n")
@@ -64,6 +66,7 @@ def test_the_custom_algorithm_learns_the_digits(execute, capsys):
     assert "federated_broadcast" in displayed
 
 
+@pytest.mark.slow
 def test_the_new_aggregator_withstands_an_attack_that_ruins_the_mean(execute):
     variables, displayed = execute("3_aggregator.ipynb")
     np.testing.assert_allclose(variables["output"].result, [0.1 / 3, 0.1], rtol=1e-6)
@@ -73,6 +76,7 @@ def test_the_new_aggregator_withstands_an_attack_that_ruins_the_mean(execute):
     assert "voting_factory(0.1, …)" in displayed and "<svg" in displayed
 
 
+@pytest.mark.slow
 def test_private_training_learns_within_its_budget(execute):
     variables, displayed = execute("4_private_training.ipynb")
     last = variables["run"].history[-1]

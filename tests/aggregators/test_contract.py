@@ -19,6 +19,7 @@ from fedjax_core.aggregators.testing import check_factory
         ("reservoir_sampling(3)", "float32"),
     ],
 )
+@pytest.mark.slow
 def test_built_in_factories_keep_the_contract(spec, value_type):
     check_factory(aggregators.from_spec(spec), value_type)
 

@@ -77,6 +77,7 @@ def test_a_rotation_after_a_quantizer_sends_dense_floats(between, count):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int8"])
+@pytest.mark.slow
 def test_the_secure_preset_takes_integer_weights(dtype):
     process = aggregators.secure_aggregator(clipping=False).create("float32", dtype)
 

@@ -48,6 +48,7 @@ def test_bounds_beyond_a_narrow_dtype_admit_all_its_values():
         total(np.uint8([200, 56]))
 
 
+@pytest.mark.slow
 def test_a_million_clients_are_summed_exactly_and_one_more_is_refused():
     total = summing(SecureSumFactory(1.0), "float32[4]", fc.Executor(chunk_size=512, devices=1))
     values = np.tile(np.float32([1, -1, 0, 0]), (MAX_CLIENTS + 1, 1))

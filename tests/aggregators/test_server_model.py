@@ -64,6 +64,7 @@ DATA = learning.data.FederatedDataset.from_arrays({"x": TARGETS}, np.arange(3))
     ],
     ids=["alone", "nested"],
 )
+@pytest.mark.slow
 def test_fl_trust_sees_each_rounds_model(around):
     process = fed_avg(around(fl_trust()))
     state, weights, velocity = process.initialize(), np.ones(2), 0

@@ -115,6 +115,7 @@ def test_a_mistake_gets_one_line_that_names_it(spec, message):
         st.sampled_from([*"()|,=.-1e\n٣", "mean", "sum", "secure_sum", "true", "inf", "top_k"])
     )
 )
+@pytest.mark.slow
 def test_any_text_gives_a_factory_or_a_value_error(tokens):
     with contextlib.suppress(ValueError):
         assert isinstance(from_spec("".join(tokens)), aggregators.AggregationFactory)

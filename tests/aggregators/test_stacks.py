@@ -90,6 +90,7 @@ def samples(executor, rounds):
         return np.asarray(jax.lax.scan(step, process.initialize(), length=rounds)[1])
 
 
+@pytest.mark.slow
 def test_every_pair_is_sampled_equally_often_under_any_chunks_and_devices():
     drawn = samples(fc.Executor(chunk_size=1, devices=1), 2000)
 

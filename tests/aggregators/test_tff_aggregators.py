@@ -101,6 +101,7 @@ def names(condition):
 
 
 @pytest.mark.parametrize("name", names(lambda case: "error" not in case and "quirk" not in case))
+@pytest.mark.slow
 def test_results_and_measurements_are_as_recorded(name):
     assert_matches(replay(CASES[name]), recorded(CASES[name]))
 

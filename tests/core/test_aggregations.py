@@ -160,6 +160,7 @@ def test_every_pair_is_sampled_equally_often():
     assert list(counts.values()) == pytest.approx([1000] * 10, abs=130)
 
 
+@pytest.mark.slow
 def test_a_sample_does_not_depend_on_the_executor(executor):
     clients, key = fc.ClientValues(np.arange(20)), jax.random.key(3)
     assert plain(sample(clients, key)) == plain(

@@ -21,6 +21,7 @@ def slots_by_device(capacity, mask, costs, width, devices):
 
 
 @pytest.mark.parametrize("costs", [None, [5] * 16])
+@pytest.mark.slow
 def test_thirteen_clients_keep_four_devices_busy(costs):
     chunks = slots_by_device(16, jnp.arange(16) < 13, costs, 1, 4)
     assert sorted(map(len, chunks)) == [3, 3, 3, 4]

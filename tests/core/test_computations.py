@@ -264,6 +264,7 @@ def test_computations_work_inside_a_running_event_loop():
     assert asyncio.run(notebook()) == [1.5, 1.5]
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_changes_no_setting():
     script = """
 import jax

@@ -121,6 +121,7 @@ def random_convolution(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow
 def test_any_convolution_keeps_its_value_and_gradients(seed):
     convolve, lhs, rhs = random_convolution(seed)
     assert_rewrite_agrees(with_gradients(convolve), lhs, rhs)
@@ -399,6 +400,7 @@ def equinox_cnn():
 
 
 @pytest.mark.parametrize("make_model", [flax_cnn, equinox_cnn])
+@pytest.mark.slow
 def test_clients_train_real_networks_to_the_same_weights(make_model):
     rng = np.random.default_rng(0)
     shapes, apply = make_model()

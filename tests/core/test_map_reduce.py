@@ -57,6 +57,7 @@ def test_the_parts_over_an_uneven_tree_equal_the_compiled_round():
     assert "@" not in str(form)
 
 
+@pytest.mark.slow
 def test_a_form_turns_back_into_its_round(executor):
     rebuilt = fc.from_map_reduce_form(fc.to_map_reduce_form(survey))
     assert rebuilt.type_signature.result == survey.type_signature.result

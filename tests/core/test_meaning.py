@@ -229,6 +229,7 @@ def test_a_function_of_a_clients_rows_is_traced_once_more_for_the_call(one_devic
     assert len(traces) == 2
 
 
+@pytest.mark.slow
 def test_a_process_trains_the_same_model_on_other_data(one_device):
     settings = types.SimpleNamespace(scale=1.0)
     model = learning.classifier(lambda key: jnp.zeros(2), lambda w, x: settings.scale * w * x)

@@ -113,6 +113,7 @@ SCHEDULES = [
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 4))))
+@pytest.mark.slow
 def test_a_compiled_program_equals_the_eager_one(seed):
     program, arguments = random_program(seed), random_arguments(seed)
     expected = plain(program.with_executor(fc.EagerExecutor())(*arguments))

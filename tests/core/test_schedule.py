@@ -38,6 +38,7 @@ def test_chunks_of_16_spend_three_quarters_of_their_lane_steps_on_real_batches()
 
 
 @pytest.mark.parametrize(("chunk_size", "devices"), [(8, 1), (19, 2)])
+@pytest.mark.slow
 def test_narrowing_chunks_give_each_client_its_own_result(chunk_size, devices):
     def work(rows, rate, key):
         def step(carry, x):

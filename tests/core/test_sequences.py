@@ -61,6 +61,7 @@ def assert_uniform(counts):
 
 
 @pytest.mark.parametrize("length", [2, 3, 4, 5, 6])
+@pytest.mark.slow
 def test_every_order_of_a_short_client_is_equally_likely(length):
     counts = collections.Counter(map(tuple, shuffles(length, 100_000).tolist()))
     assert set(counts) == set(itertools.permutations(range(length)))

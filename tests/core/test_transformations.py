@@ -45,6 +45,7 @@ def finite_differences(w, scale, h=1e-6):
 
 
 @pytest.mark.parametrize(("chunk_size", "devices"), [(1, 1), (4, 1), (1, 4), (2, 4)])
+@pytest.mark.slow
 def test_gradients_agree_with_finite_differences(chunk_size, devices):
     with jax.enable_x64(True):
         expected = finite_differences(0.4, 1.1)

@@ -35,6 +35,7 @@ types = st.recursive(
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(types)
+@pytest.mark.slow
 def test_a_type_survives_its_string(type_):
     assert fc.to_type(str(type_)) == type_
     assert hash(fc.to_type(str(type_))) == hash(type_)

@@ -35,6 +35,7 @@ def write_idx(folder, split, images, labels):
         (folder / f"{split}-{name}-ubyte").write_bytes(header + array.tobytes())
 
 
+@pytest.mark.slow
 def test_with_no_flags_it_learns_the_digits(tmp_path):
     command = [sys.executable, "-m", "fedjax_core.learning", "train", "--json"]
     result = json.loads(
@@ -56,6 +57,7 @@ def read_history(folder):
     return list(csv.DictReader((folder / "history.csv").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_out_gets_the_run_and_the_same_command_extends_it(tmp_path, capsys):
     arguments, folder = [*QUICK, "--partition", "iid", "--seed", 7], tmp_path / "a/b"
     status, out, _ = call([*arguments, "--out", folder], capsys)
@@ -155,6 +157,7 @@ def test_sampling_dropout_and_patience_reach_the_run(tmp_path, capsys):
     assert len(sizes) > 1 and max(sizes) <= 4
 
 
+@pytest.mark.slow
 def test_it_trains_on_a_folder_of_idx_files(tmp_path, capsys):
     labels = np.arange(40) % 2
     for split in ("train", "t10k"):
@@ -167,6 +170,7 @@ def test_it_trains_on_a_folder_of_idx_files(tmp_path, capsys):
     assert status == 1 and "shape (1, 2), but its test examples have shape (2, 2)" in error
 
 
+@pytest.mark.slow
 def test_an_aggregator_spec_is_used(tmp_path, capsys):
     assert (
         call([*QUICK, "--aggregator", "clipping(1e-3) | mean", "--out", tmp_path], capsys)[0] == 0
@@ -175,6 +179,7 @@ def test_an_aggregator_spec_is_used(tmp_path, capsys):
     assert [row["aggregator/clipped_count"] for row in rows] == ["4"] * 3
 
 
+@pytest.mark.slow
 def test_epsilon_sets_the_noise_that_spends_it_and_more_rounds_must_give_up_the_budget(
     tmp_path, capsys
 ):
@@ -190,6 +195,7 @@ def test_epsilon_sets_the_noise_that_spends_it_and_more_rounds_must_give_up_the_
     assert json.loads(call([*arguments, *longer], capsys)[1])["epsilon"] > 2.1
 
 
+@pytest.mark.slow
 def test_the_guarantee_says_that_a_tables_scaling_has_no_noise(tmp_path, capsys):
     (table := tmp_path / "t.csv").write_text("a,label\n" + "0.5,0\n2.5,1\n" * 10)
     private = ["--delta", 0.01, "--aggregator", "gaussian_fixed(noise_multiplier=9, clip=1)"]
@@ -205,6 +211,7 @@ def two_sites(folder):
     return ["--data", folder, "--client-column", "site", "--model", "linear", "--rounds", 3]
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_be_extended_and_reported_client_by_client(tmp_path, capsys):
     (tmp_path / "data").mkdir()
     arguments = ["train", *two_sites(tmp_path / "data"), "--client-lr", 1, "--out", tmp_path / "o"]
@@ -223,6 +230,7 @@ def test_a_finished_run_can_be_extended_and_reported_client_by_client(tmp_path, 
     assert result["after_personalization"]["per_client"]["accuracy"] == {"big": 1, "odd": 1}
 
 
+@pytest.mark.slow
 def test_test_examples_without_clients_are_partitioned_or_else_refused(tmp_path, capsys):
     arguments = ["train", *two_sites(tmp_path), "--eval-clients"]
     (tmp_path / "test.csv").write_text("site,a,label\n" + "all,1,1\n" * 8)
@@ -232,6 +240,7 @@ def test_test_examples_without_clients_are_partitioned_or_else_refused(tmp_path,
     assert "of 4 clients, 0 of them empty" in out and "worst_decile" in out
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_the_runs_of_train_and_the_best_rates(tmp_path, capsys):
     flags = [*two_sites(tmp_path), "--client-lr-decay", 0.5, "--json"]
     rates = ["--client-lr", 1e-6, 0.5, "--seed", 3, "--seeds", 2]
@@ -285,6 +294,7 @@ def regression(folder, columns, scale=1.0, noise=0.1):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_default_rates_converge_on_correlated_columns(tmp_path, capsys, columns, scale, flags):
     arguments = ["train", *regression(tmp_path, columns, scale), *flags.split()]
 
@@ -309,6 +319,7 @@ def test_the_default_rate_is_half_the_inverse_curvature_or_else_owes_nothing_to_
     assert run("c", "--client-lr", 0.3) == (0.3, None, ())
 
 
+@pytest.mark.slow
 def test_a_regression_of_the_first_release_resumes_at_its_own_default_rate(tmp_path, capsys):
     arguments = ["train", *regression(tmp_path, 4), "--out", tmp_path / "run"]
     call([*arguments, "--client-lr", 0.1], capsys)
@@ -321,6 +332,7 @@ def test_a_regression_of_the_first_release_resumes_at_its_own_default_rate(tmp_p
         assert (result["rounds"], result["settings"]["client_lr"]) == (rounds, 0.1)
 
 
+@pytest.mark.slow
 def test_a_result_that_is_not_finite_is_printed_and_kept_but_fails(tmp_path, capsys):
     flags = [*regression(tmp_path, 16), "--client-lr", 0.1]
 
@@ -331,6 +343,7 @@ def test_a_result_that_is_not_finite_is_printed_and_kept_but_fails(tmp_path, cap
 
 
 @pytest.mark.parametrize(("rates", "status", "best"), [([0.1], 1, None), ([0.1, 0.01], 0, 0.01)])
+@pytest.mark.slow
 def test_a_sweep_fails_if_no_rate_has_a_finite_result(tmp_path, capsys, rates, status, best):
     arguments = ["sweep", *regression(tmp_path, 16), "--seeds", 1, "--client-lr", *rates]
 

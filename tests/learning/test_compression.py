@@ -20,6 +20,7 @@ def half_squared_distance(params, batch, mask, key):
 MODEL = learning.Model(lambda key: jnp.asarray(START), half_squared_distance)
 
 
+@pytest.mark.slow
 def test_clients_train_from_the_rounded_model_and_the_server_keeps_the_exact_one():
     broadcaster = learning.quantizing_broadcaster(2, stochastic=False)
     process = learning.fed_avg(MODEL, optax.sgd(0.5), broadcaster=broadcaster)
@@ -39,6 +40,7 @@ def test_evaluation_measures_the_model_that_clients_receive():
     assert metrics["broadcaster"]["bits"] == 4 * 2 + 2 * 32
 
 
+@pytest.mark.slow
 def test_a_stochastic_broadcast_follows_the_seed_and_counts_unrounded_state():
     weights = learning.ModelWeights(START, {"steps": np.int32(3)})
     model = learning.Model(
@@ -57,6 +59,7 @@ def test_a_stochastic_broadcast_follows_the_seed_and_counts_unrounded_state():
     assert runs[0]["broadcaster"]["bits"] == 4 * 1 + 2 * 32 + 32
 
 
+@pytest.mark.slow
 def test_fed_avg_learns_with_compression_both_ways():
     centres = np.random.default_rng(0).normal(ROUNDED[::-1], 0.1, (6, 4)).astype(np.float32)
     train = learning.data.FederatedDataset.from_arrays({"x": centres}, np.arange(6))

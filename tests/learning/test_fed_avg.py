@@ -198,6 +198,7 @@ def regression_data():
     return FederatedDataset.from_arrays(columns, owners)
 
 
+@pytest.mark.slow
 def test_every_executor_and_order_gives_the_same_weights():
     process, data = dropout_process(), regression_data()
 
@@ -240,6 +241,7 @@ def test_fifty_cohorts_compile_once():
 
 
 @pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.slow
 def test_memory_is_flat_from_a_hundred_clients_to_ten_thousand(devices):
     bounded = aggregators.zeroing_factory(
         9, aggregators.clipping_factory(1, aggregators.MeanFactory())
@@ -268,6 +270,7 @@ def test_the_round_lowers_for_accelerators(platform):
     assert "all_gather" not in text
 
 
+@pytest.mark.slow
 def test_the_round_has_a_map_reduce_form():
     process, data = dropout_process(), regression_data()
     state, cohort = process.initialize(), data.cohort([3, 1, 4])

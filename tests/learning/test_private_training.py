@@ -339,6 +339,7 @@ def test_any_process_is_accounted_by_its_graph():
         simulate(counting(keeps_the_exact_count=True), rounds=1)
 
 
+@pytest.mark.slow
 def test_the_examples_laplace_mechanism_gets_the_epsilon_and_adds_the_noise_that_it_declares():
     example = runpy.run_path(
         str(pathlib.Path(__file__).parents[2] / "examples/laplace_mechanism.py")

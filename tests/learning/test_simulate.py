@@ -54,6 +54,7 @@ def test_cohorts_are_uniform_without_replacement_and_follow_the_seed():
     )
 
 
+@pytest.mark.slow
 def test_simulate_uses_the_executor_that_it_is_given():
     eager = fc.EagerExecutor(trace=True)
     simulate(rounds=1, executor=eager)
@@ -76,6 +77,7 @@ def test_the_progress_bar_goes_to_standard_error(capsys):
     assert "5/5" in printed.err and "eval accuracy=1.0" in printed.err
 
 
+@pytest.mark.slow
 def test_live_arrays_and_memory_level_off_over_500_rounds(tmp_path):
     arrays, allocated = {}, {}
 

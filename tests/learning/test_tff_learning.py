@@ -73,6 +73,7 @@ def build(case):
 
 
 @cases("fed_avg", "fed_prox", "fed_sgd", "mime_lite")
+@pytest.mark.slow
 def test_training_gives_tffs_weights_and_metrics(case):
     process = build(case)
     state = process.initialize()
@@ -114,6 +115,7 @@ def test_kmeans_gives_tffs_centroids_and_counts():
 
 
 @cases("fed_eval")
+@pytest.mark.slow
 def test_evaluation_gives_tffs_metrics(case):
     classifier = model(case["model"])
     for recorded in case["rounds"]:

@@ -28,6 +28,7 @@ def files(folder, pattern):
 
 
 @pytest.mark.parametrize("stored", RESULTS)
+@pytest.mark.slow
 def test_a_half_finished_run_reaches_the_result_of_the_release(stored, tmp_path):
     name = (HERE / stored).name
     folder = shutil.copytree(HERE / stored, tmp_path / name)

@@ -42,6 +42,7 @@ def cases(*kinds):
 
 
 @pytest.mark.parametrize("case", cases(*FIXED))
+@pytest.mark.slow
 def test_attackers_send_what_byzfl_and_the_papers_say(case, eagerly):
     (honest,), (expected,) = case["inputs"], case.get("paper_outputs", case["outputs"])
     # The sum of one attacker and the honest rows shows what it sent.
@@ -154,6 +155,7 @@ def test_a_search_cannot_see_the_noise_that_the_round_will_draw():
     assert 0.3 < np.mean(agreements) < 0.7
 
 
+@pytest.mark.slow
 def test_a_search_backs_off_to_what_the_rule_lets_through(eagerly):
     rule = aggregators.zeroing_factory(4.5, MEAN)
     out = one_round(attacks.SearchingInnerProductManipulation().wrap(rule, [1]), [2, 0], [1, 3])

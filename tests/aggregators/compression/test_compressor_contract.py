@@ -46,6 +46,7 @@ FACTORIES = [
 ]
 
 
+@pytest.mark.slow
 def test_all_compressors_nested_in_each_other_keep_the_contract():
     factory = StochasticDiscretizationFactory(0.1, SUM)
     factory = DiscreteFourierTransformFactory(UniformQuantizationFactory(3, factory))
@@ -59,6 +60,7 @@ def test_factories_print_as_they_were_built():
 
 
 @pytest.mark.parametrize("factory", FACTORIES, ids=repr)
+@pytest.mark.slow
 def test_nan_and_inf_never_become_a_plausible_number(factory):
     process = factory.create("float32[300]", population=2)
     state = process.initialize()

@@ -149,6 +149,7 @@ def test_a_compressor_that_gives_something_else_is_refused(change, message):
         Own(change).create("float32[4]")
 
 
+@pytest.mark.slow
 def test_the_example_trains_with_the_bits_that_it_states(capsys, one_device):
     EXAMPLE["main"]()
 
@@ -158,6 +159,7 @@ def test_the_example_trains_with_the_bits_that_it_states(capsys, one_device):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_in_a_random_chain_what_was_sent_and_what_is_owed_add_up(seed):
     random = np.random.default_rng(seed)
     stages = [

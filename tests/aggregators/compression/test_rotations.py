@@ -20,6 +20,7 @@ SHOWS_ITS_SUM = add_measurements(SumFactory(), server_measurement_fn=lambda x: {
 
 
 @pytest.mark.parametrize("rotation", [HadamardTransformFactory, DiscreteFourierTransformFactory])
+@pytest.mark.slow
 def test_rotations_invert(rotation):
     rng = np.random.default_rng(0)
     shapes = {"empty": (0,), "matrix": (33, 37), "scalar": ()}

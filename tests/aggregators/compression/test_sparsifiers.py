@@ -76,6 +76,7 @@ def test_random_k_is_unbiased_and_keeps_every_pair_equally_often():
     np.testing.assert_allclose(together, count * (count - 1) / (size * (size - 1)), atol=0.01)
 
 
+@pytest.mark.slow
 def test_error_feedback_rescues_top_one_percent_where_it_stalls():
     """Two clients have the losses |w - c|^2 / 2. Their largest gradients cancel, and win top-k."""
     size, rate = 200, 0.002

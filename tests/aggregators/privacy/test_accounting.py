@@ -96,6 +96,7 @@ def test_calibration_inverts_a_known_epsilon():
 
 
 @pytest.mark.parametrize(("target", "sampling"), [(30, "poisson"), (14, "fixed")], ids=str)
+@pytest.mark.slow
 def test_calibrated_noise_meets_the_budget_and_less_noise_does_not(target, sampling):
     run = SHORT_RUN | {"sampling": sampling, "population": 50}
 
@@ -264,6 +265,7 @@ ACCEPTED = {
 
 
 @pytest.mark.parametrize("name", ACCEPTED)
+@pytest.mark.slow
 def test_one_adversarial_client_moves_the_noiseless_sum_by_at_most_the_assumed_sensitivity(name):
     wrapper = ACCEPTED[name]
     event = PrivacyAccountant(wrapper(fixed(3, COHORT, CLIP)), sampling_rate=1).event(1)

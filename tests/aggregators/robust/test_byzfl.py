@@ -43,6 +43,7 @@ def assert_gives(spec, inputs, outputs):
 
 
 @cases(STAGES.keys() - WRAPPERS)
+@pytest.mark.slow
 def test_a_rule_gives_the_recorded_answer_or_the_papers_where_that_differs(case):
     assert_gives(spec_of(case), case["inputs"], case.get("paper_outputs", case["outputs"]))
 
@@ -55,5 +56,6 @@ def test_from_zero_the_geometric_median_is_byzfls(case):
 
 
 @cases(WRAPPERS)
+@pytest.mark.slow
 def test_a_wrapper_passes_on_the_recorded_rows(case):
     assert_gives(f"{spec_of(case)} | by_id", case["inputs"], case["outputs"])

@@ -28,6 +28,7 @@ def test_a_stack_runs_in_chunks_on_several_devices(spec, expected):
         assert process.next(process.initialize(), values).result == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_tree_of_mixed_precision_is_one_vector_and_keeps_its_dtypes():
     # The squares overflow in float16. The last real client wins, by 360,002 to 360,005.
     stacked = {
@@ -227,6 +228,7 @@ def test_a_users_own_rule_trains():
     assert train_one_weight(MyMedian())([0, 1, 2]) == 2
 
 
+@pytest.mark.slow
 def test_training_refuses_a_cohort_too_small_for_f_but_skips_an_empty_one():
     weight_after = train_one_weight(aggregators.TrimmedMeanFactory(1))
 

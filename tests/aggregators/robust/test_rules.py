@@ -35,6 +35,7 @@ def krum_scores(rows, f):
 
 
 @pytest.mark.parametrize("spec", UNORDERED)
+@pytest.mark.slow
 def test_the_order_of_the_clients_does_not_matter_even_among_ties(spec):
     rng = np.random.default_rng(0)
     for rows in [normal(0, 11, 8), *rng.integers(-1, 2, (4, 12, 2))]:
@@ -44,6 +45,7 @@ def test_the_order_of_the_clients_does_not_matter_even_among_ties(spec):
 
 
 @pytest.mark.parametrize("spec", RULES)
+@pytest.mark.slow
 def test_f_arbitrary_clients_cannot_move_the_result_far(spec):
     rng, honest = np.random.default_rng(1), normal(1, 9, 8)
     attacks = [np.full((2, 8), x) for x in EXTREMES]

@@ -10,6 +10,7 @@ import fedjax_core as fc
 from fedjax_core import aggregators
 
 
+@pytest.mark.slow
 def test_buckets_are_means_of_a_new_uniform_partition_each_round():
     state, left_over = None, collections.Counter()
     for _ in range(45):

@@ -41,6 +41,7 @@ def loaded(reloaded):
     return reloaded(every_step)
 
 
+@pytest.mark.slow
 def test_every_kind_of_step_runs_from_a_file(loaded, executor):
     expected = {
         "collected": [1, 2, 5],
@@ -298,6 +299,7 @@ fc.save(state, "result")
 """
 
 
+@pytest.mark.slow
 def test_another_process_runs_a_fed_avg_round_on_other_data(tmp_path):
     def cohort(sizes):
         random, rows = np.random.default_rng(len(sizes)), sum(sizes)

@@ -25,6 +25,7 @@ def loaded(reloaded):
     return reloaded(lazy_steps)
 
 
+@pytest.mark.slow
 def test_lazy_sequences_pass_between_steps_and_out(loaded, executor):
     result = loaded([[1, 2, 3], [], [4]], [1, 2, 3])
 

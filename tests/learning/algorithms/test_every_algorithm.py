@@ -43,6 +43,7 @@ def batch_norm_loss(weights, batch, mask, key):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.slow
 def test_batch_norm_statistics_go_around_the_server_optimizer(name):
     state = {"batches": 0, "frozen": np.float32([0.1, -INF]), "mean": 0.0}
     model = learning.Model(lambda key: ModelWeights(0.0, state), batch_norm_loss)
@@ -56,6 +57,7 @@ def test_batch_norm_statistics_go_around_the_server_optimizer(name):
 
 
 @pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "fed_avg"])
+@pytest.mark.slow
 def test_a_robust_rule_a_compressor_and_half_precision_work(name):
     model = learning.Model(
         lambda key: ModelWeights(jnp.bfloat16(0), 2.0),
@@ -79,6 +81,7 @@ def test_a_client_whose_weights_are_finite_but_whose_update_overflows_is_rejecte
     ("name", "settings"),
     [("mime_lite", {}), ("fed_nova", {"effective_steps": 2})],
 )
+@pytest.mark.slow
 def test_an_algorithm_whose_uploads_are_all_noised_has_an_epsilon(name, settings):
     process = ALGORITHMS[name](SLOPE, SGD, aggregator=PRIVATE, **settings)
     run = learning.simulate(
@@ -129,6 +132,7 @@ def test_cohorts_of_30_to_60_share_programs_and_equal_the_unpadded_ones():
     assert compiled.count <= 3
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_a_run_in_any_process_order_and_chunk_size():
     # This process's hashes are random, or from another seed.
     hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
@@ -144,6 +148,7 @@ def test_a_seed_fixes_a_run_in_any_process_order_and_chunk_size():
 
 
 @pytest.mark.parametrize("aggregator", [None, aggregators.MedianFactory()])
+@pytest.mark.slow
 def test_a_round_without_examples_has_no_loss(aggregator):
     process = learning.fed_avg(SLOPE, SGD, aggregator=aggregator)
     with pytest.warns(RuntimeWarning):

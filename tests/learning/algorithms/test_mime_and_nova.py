@@ -18,6 +18,7 @@ def private(clip):
 
 
 @pytest.mark.parametrize("together", [False, True])
+@pytest.mark.slow
 def test_mime_clients_use_the_servers_momentum_and_never_advance_it(together):
     process = learning.mime_lite(SLOPE, MOMENTUM, local_steps=2, aggregate_gradients=together)
     data = clients([1], [5, 5, 5], [NAN])
@@ -39,6 +40,7 @@ def test_a_private_aggregator_clips_mimes_update_and_gradient_together():
     assert (weights.trainable, trace) == pytest.approx((-3 / 5, 4 / 5))
 
 
+@pytest.mark.slow
 def test_a_robust_rule_can_protect_mimes_gradient():
     process = learning.mime_lite(
         SLOPE, MOMENTUM, aggregator=aggregators.MedianFactory(), aggregate_gradients=True

@@ -73,12 +73,14 @@ def assert_independent(process, deviation):
         *(pytest.param(name, RAW, id=f"raw {name}") for name in ("fed_nova", "mime_lite")),
     ],
 )
+@pytest.mark.slow
 def test_a_client_optimizers_noise_differs_by_seed_round_client_and_step(name, optimizer):
     process = ALGORITHMS[name](FLAT, optimizer, local_steps=2).for_population(8)
     assert_independent(process, (2 / 8) ** 0.5)
 
 
 @pytest.mark.parametrize("optimizer", [NOISY, RAW], ids=["typed", "raw"])
+@pytest.mark.slow
 def test_the_server_optimizers_noise_differs_by_seed_and_round(optimizer):
     assert_independent(learning.fed_sgd(FLAT, optimizer), 1)
 
@@ -108,6 +110,7 @@ POLYAK = optax.polyak_sgd()
         ("fed_avg", learning.by_round(optax.inject_hyperparams(optax.polyak_sgd), lambda r: 1.0)),
     ],
 )
+@pytest.mark.slow
 def test_a_client_optimizer_gets_the_mean_loss_of_the_real_rows(name, optimizer):
     process = ALGORITHMS[name](BOWL, optimizer, batch_size=2, shuffle=False).for_population(1)
     assert one_round(process, clients([8, 8, 16]))[0].trainable == pytest.approx(10)
@@ -144,6 +147,7 @@ def test_a_line_search_minimises_the_loss_with_fed_proxs_term():
     assert one_round(process, clients([8]))[0].trainable == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_lbfgs_finds_each_clients_optimum():
     process = learning.fed_avg(BOWL, optax.lbfgs(), local_steps=2)
     assert one_round(process, clients([3], [1, 11]))[0].trainable == pytest.approx(5)

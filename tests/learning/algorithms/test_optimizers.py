@@ -80,6 +80,7 @@ def tenfold(round):
     ],
     ids=["client", "server", "nested and injected", "mime_lite", "fed_nova"],
 )
+@pytest.mark.slow
 def test_a_schedule_counts_rounds_and_the_skipped_ones_too(make):
     weights, _ = trajectory(make(), clients([1], [NAN]), [[0], [1], [0], [0]])
     assert weights == pytest.approx([-2, -2, -202, -2202])

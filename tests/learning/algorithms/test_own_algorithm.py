@@ -89,6 +89,7 @@ def test_a_custom_gradient_sees_the_weights_and_the_batch():
     assert (weights.trainable, metrics["train"]["loss"]) == (-6, -24 / 3)
 
 
+@pytest.mark.slow
 def test_a_client_can_train_twice_from_other_weights_and_with_other_settings():
     def client_step(client):
         personal = client.replace(weights=client.state, model=BOWL, epochs=2)
@@ -201,6 +202,7 @@ def test_a_process_shows_its_aggregator_and_settings_at_any_size():
     assert algorithm(lambda client: client.train(SGD)).settings is None
 
 
+@pytest.mark.slow
 def test_a_process_with_tables_compiles_once_and_follows_a_redefined_helper():
     helpers = {"slope": lambda x: x}
     model = learning.Model(SLOPE.init, lambda w, batch, mask, key: w * helpers["slope"](batch["x"]))

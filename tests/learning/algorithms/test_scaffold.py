@@ -45,6 +45,7 @@ def test_variates_are_mean_gradients_and_the_servers_is_over_the_population(scaf
         assert metrics["train"]["rejected_clients"] == 1
 
 
+@pytest.mark.slow
 def test_the_variate_is_option_two_of_the_paper(scaffold):
     model = learning.Model(SLOPE.init, lambda w, b, mask, key: b["x"] * (w - b["x"]) ** 2 / 2)
     process = scaffold(model, optax.sgd(0.1), local_steps=4).for_population(3)
@@ -66,6 +67,7 @@ UNEQUAL = FederatedDataset.from_arrays({"a": [1.0, 4, 4, 4], "x": [0.0, 1, 1, 1]
 
 
 @pytest.mark.parametrize(("weighting", "optimum"), [("uniform", 4 / 5), ("examples", 12 / 13)])
+@pytest.mark.slow
 def test_scaffold_reaches_the_optimum_of_unequal_quadratics_and_fed_avg_does_not(
     scaffold, weighting, optimum
 ):
@@ -83,6 +85,7 @@ def test_scaffold_reaches_the_optimum_of_unequal_quadratics_and_fed_avg_does_not
     assert optimum - drifted > 0.05
 
 
+@pytest.mark.slow
 def test_simulate_sizes_the_tables_of_both_the_algorithm_and_the_aggregator(scaffold):
     feedback = aggregators.ErrorFeedbackFactory(aggregators.SignFactory(aggregators.MeanFactory()))
     process = scaffold(SLOPE, optax.sgd(1.0), aggregator=feedback)

@@ -87,6 +87,7 @@ def is_reused(grid, folder, monkeypatch):
     return is_reused
 
 
+@pytest.mark.slow
 def test_a_cell_is_the_run_that_simulate_makes(grid):
     attackers = attacks.Attackers(fraction=0.4, seed=1)
     process = ALGORITHM(
@@ -144,6 +145,7 @@ def test_the_folder_holds_the_table_and_a_report_that_needs_nothing_else(grid, f
     assert "diverged" in ElementTree.parse(folder / "heat-map.svg").getroot().itertext()
 
 
+@pytest.mark.slow
 def test_saved_runs_are_read_back_and_nothing_is_trained(grid, folder):
     with Compilations() as compilations:
         again = compare({"another label": "mean"}, ATTACKS[::-1], out=folder)
@@ -153,6 +155,7 @@ def test_saved_runs_are_read_back_and_nothing_is_trained(grid, folder):
     grid.save(folder)
 
 
+@pytest.mark.slow
 def test_a_run_is_reused_only_for_the_same_question(is_reused):
     def on_host(update):
         return jax.pure_callback(lambda x: x, update, update)
@@ -180,6 +183,7 @@ def test_a_run_is_reused_only_for_the_same_question(is_reused):
         assert not is_reused(**changes), changes
 
 
+@pytest.mark.slow
 def test_a_run_of_version_1_is_read_and_a_damaged_one_is_run_again(
     grid, folder, tmp_path, is_reused
 ):
@@ -197,6 +201,7 @@ def test_a_run_of_version_1_is_read_and_a_damaged_one_is_run_again(
         assert not is_reused(out=copy)
 
 
+@pytest.mark.slow
 def test_epsilon_is_for_the_sampling_that_ran_and_only_where_it_holds():
     private = aggregators.DifferentiallyPrivateFactory.gaussian_fixed(2.0, 4, 1.0)
     grid = compare({"private": private}, ["sign_flip", "ipm(1)"], seeds=1)
@@ -213,6 +218,7 @@ def test_epsilon_is_for_the_sampling_that_ran_and_only_where_it_holds():
         assert line in " ".join(str(grid).split())
 
 
+@pytest.mark.slow
 def test_the_releases_runs_stand_where_they_are_repeated_and_nowhere_else(tmp_path):
     stored = pathlib.Path(released_runs.__file__).parent / "released/33efbc1/comparison"
     folder = shutil.copytree(stored, tmp_path / "comparison")
@@ -239,6 +245,7 @@ def test_the_releases_runs_stand_where_they_are_repeated_and_nowhere_else(tmp_pa
     assert changed.runs[0]["loss"] != old["loss"]
 
 
+@pytest.mark.slow
 def test_after_an_upgrade_a_run_is_reused_only_if_its_first_round_repeats(
     grid, folder, tmp_path, is_reused
 ):
@@ -277,6 +284,7 @@ def on_three_numbers(folder):
     )
 
 
+@pytest.mark.slow
 def test_a_run_of_version_2_is_reused_by_every_later_release(tmp_path):
     shutil.copytree(pathlib.Path(__file__).parent / "version_2", tmp_path / "runs")
 
@@ -306,6 +314,7 @@ class FirstTwo(learning.Sampler):
         return context.data.client_ids[:2]
 
 
+@pytest.mark.slow
 def test_a_model_without_accuracy_is_ranked_by_its_loss_with_every_metric(tmp_path):
     def loss(w, batch, mask, key):
         return learning.ModelOutput((w - batch["y"]) ** 2 / 2, {"error": abs(w - batch["y"])})

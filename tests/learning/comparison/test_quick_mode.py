@@ -43,6 +43,7 @@ def call(capsys, *arguments):
         return main(["compare", *map(str, arguments)]), *capsys.readouterr()
 
 
+@pytest.mark.slow
 def test_errors_are_relative_distances_from_the_honest_mean():
     grid = quick(["mean", "median", "krum(3)"], ["none", "sign_flip", "nan"])
     # Without the attacker the mean is 3. With it, the updates are -7, 1, 2 and 6.
@@ -73,6 +74,7 @@ def test_seeds_and_fixed_attacks_share_one_program():
     assert compilations(chosen, 3) == 2  # One is timed.
 
 
+@pytest.mark.slow
 def test_labels_stay_text(tmp_path):
     formulas = ["=1+1", " @SUM(A1)", "-2", "+x", "\t=1", "1e5", "3/4", "TRUE"]
     markup = ['<script>alert("1")</script>&', "a;=1", "4-bit", "\x1b[2J\x00中"]
@@ -88,6 +90,7 @@ def test_labels_stay_text(tmp_path):
     assert "\x1b" not in str(grid)
 
 
+@pytest.mark.slow
 def test_labels_in_charts_are_neither_formulas_nor_hidden():
     labels = ["$a_b$", r"$\nonsense{$", "_private"]
     grid = quick(dict.fromkeys(labels, "mean"), "sign_flip")
@@ -138,6 +141,7 @@ def test_an_equals_sign_before_a_nested_stage_makes_no_label(capsys):
     assert not error and json.loads(out)["cells"][0]["aggregator"] == spec
 
 
+@pytest.mark.slow
 def test_the_command_trains_on_the_digits(tmp_path, capsys):
     flags = "--aggregator mean --attack none sign_flip --seeds 1 --rounds 3 --clients 5 --out"
     status, out, _ = call(capsys, *flags.split(), tmp_path)

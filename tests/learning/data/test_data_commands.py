@@ -32,6 +32,7 @@ def clinic(tmp_path):
     return tmp_path / "clinic.csv"
 
 
+@pytest.mark.slow
 def test_a_table_trains_from_one_command(clinic, capsys):
     quick = ["--model", "linear", "--rounds", 10, "--client-lr", 1, "--json"]
 
@@ -141,6 +142,7 @@ def test_the_training_set_knows_all_that_the_command_took_from_it(tmp_path, labe
     assert set(train.fitted) == {"the features' means and deviations", *fitted}
 
 
+@pytest.mark.slow
 def test_no_control_code_in_a_file_or_its_name_reaches_the_terminal(tmp_path, capsys):
     path = tmp_path / "\x1b[2J.csv"
     rows = [f"s\x1b[1m{i % 2},{i},{('ill', 'Ill')[i % 2]}\x1b]0;t\x07" for i in range(10)]

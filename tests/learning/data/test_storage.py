@@ -149,6 +149,7 @@ def test_a_saved_data_set_stays_on_the_host_if_it_does_not_fit(population, tmp_p
     assert not population.keep_on("host").filter(lambda c: c["y"] == 0).on_device
 
 
+@pytest.mark.slow
 def test_training_gives_the_same_bits_from_the_host(population, tmp_path):
     population.save(tmp_path / "a")
     process = learning.fed_avg(

@@ -63,6 +63,7 @@ def linen_classifier():
     ],
     ids=["linear", "logistic", "classifier", "adapter"],
 )
+@pytest.mark.slow
 def test_labels_that_stop_every_client_are_an_error(make_model, labels, words):
     with pytest.raises(ValueError, match=f"No client can train.*'a', 'b'.*`y`.*{words}"):
         simulate(make_model(), clients({"a": labels, "b": labels}))
@@ -90,6 +91,7 @@ def test_two_causes_that_together_stop_every_client_are_an_error():
         simulate(LINEAR, train)
 
 
+@pytest.mark.slow
 def test_tokens_outside_the_vocabulary_are_reported():
     train = clients({"a": [1], "b": [1]}, x=np.int32([[1, 2], [1, 4]]))
 
@@ -106,6 +108,7 @@ def test_a_users_own_loss_is_tried_on_a_non_finite_target():
     assert "`x`" not in message
 
 
+@pytest.mark.slow
 def test_gaps_that_the_model_fills_and_columns_that_it_never_reads_are_not_reported():
     train = clients({"a": [0], "b": [1]}, {0: [math.nan, 1], 1: [1, math.nan]}, note=[math.nan] * 2)
 

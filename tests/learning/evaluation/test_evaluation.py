@@ -33,6 +33,7 @@ def values(**clients):
     return Dataset.from_clients({name: {"y": np.float32(y)} for name, y in clients.items()})
 
 
+@pytest.mark.slow
 def test_metrics_by_client_are_pooled_averaged_and_ranked(executor):
     data = labelled(right=[1], wrong=[0] * 9, empty=[])
 
@@ -70,6 +71,7 @@ def test_a_client_whose_loss_is_nan_is_not_mistaken_for_an_empty_one():
     )
 
 
+@pytest.mark.slow
 def test_a_users_metrics_join_a_built_in_models_in_training_and_evaluation():
     def recall(logits, batch):
         return (logits > 0) & (batch["y"] == 1), batch["y"] == 1
@@ -135,6 +137,7 @@ def test_counts_beyond_the_integers_of_float32_stay_right():
     assert metrics["loss"] == pytest.approx(255 / 256, rel=2e-7)
 
 
+@pytest.mark.slow
 def test_personalization_tests_each_client_before_and_after_its_own_fine_tuning(executor):
     train = values(a=[4, 4], b=[-8], unseen=[], spare=[1])
     test = values(a=[6], b=[-8, -8], unseen=[3])

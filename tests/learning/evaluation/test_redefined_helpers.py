@@ -108,6 +108,7 @@ def simulated(process):
 
 
 @pytest.mark.parametrize("algorithm", [learning.fed_avg, learning.scaffold])
+@pytest.mark.slow
 def test_an_old_process_trains_and_evaluates_the_new_helper(algorithm):
     notebook = Notebook()
     process = algorithm(notebook.model, optax.sgd(1.0))
@@ -118,6 +119,7 @@ def test_an_old_process_trains_and_evaluates_the_new_helper(algorithm):
     assert simulated(process) == (4, (4 + 4) / 4)
 
 
+@pytest.mark.slow
 def test_a_process_that_was_only_stepped_by_hand_follows_the_new_helper():
     notebook = Notebook()
     process = learning.fed_avg(notebook.model, optax.sgd(1.0))

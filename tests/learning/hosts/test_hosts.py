@@ -52,6 +52,7 @@ def found(tmp_path_factory):
     return [json.loads((folder / name).read_text()) for name in "01"]
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_weights_of_one(found, one_device):
     alone = runpy.run_path(WORKER)["trained"]()
     assert found[0]["trained"] == found[1]["trained"]
@@ -60,16 +61,19 @@ def test_two_processes_give_the_weights_of_one(found, one_device):
         np.testing.assert_allclose(found[0]["trained"][name], weights, 1e-5, 1e-6, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_process_reads_only_the_rows_of_its_own_clients(found):
     sums = [4950, 3435, 5980, 3590]  # Of 0 to 99, 100 to 129, 130 to 169, and 170 to 189.
     expected = [*sums, np.polyval(sums, 2)]
     assert [process["divided"] for process in found] == [expected, expected]
 
 
+@pytest.mark.slow
 def test_processes_that_pass_different_values_are_refused(found):
     assert all("process 1 differ from those of process 0" in x["error"] for x in found)
 
 
+@pytest.mark.slow
 def test_when_a_process_dies_the_other_exits_and_the_same_commands_resume(tmp_path):
     def train(rounds):
         port = free_port()

@@ -99,6 +99,7 @@ def library(request):
         yield request.param
 
 
+@pytest.mark.slow
 def test_batch_norm_statistics_are_averaged_by_weight_and_used_in_evaluation(library):
     model = adapted(library, norm=True, rate=0.5)
     process = learning.fed_avg(model, optax.sgd(0.1), optax.adam(0.1), batch_size=4, shuffle=False)
@@ -117,6 +118,7 @@ def test_batch_norm_statistics_are_averaged_by_weight_and_used_in_evaluation(lib
     )
 
 
+@pytest.mark.slow
 def test_padding_changes_neither_the_normalisation_nor_its_gradient(library):
     model = adapted(library, norm=True)
 
@@ -137,6 +139,7 @@ def test_padding_changes_neither_the_normalisation_nor_its_gradient(library):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, 1e-6), padded, exact)
 
 
+@pytest.mark.slow
 def test_dropout_differs_by_client_step_and_round(library):
     def loss(outputs, batch):
         by_step = {f"step_{i}": outputs[:, 0] * (batch["y"] == i) for i in range(2)}
@@ -156,6 +159,7 @@ def test_dropout_differs_by_client_step_and_round(library):
     assert steps(start, "a")[1] == first
 
 
+@pytest.mark.slow
 def test_frozen_leaves_keep_their_bits_even_under_privacy_and_weight_decay(library):
     private = aggregators.DifferentiallyPrivateFactory.gaussian_fixed(0.1, 1, 1.0)
     process = learning.fed_avg(
@@ -210,6 +214,7 @@ def test_pretrained_weights_ignore_the_seed(library):
 
 
 @pytest.mark.parametrize("mode", ["batch", "ema"])
+@pytest.mark.slow
 def test_equinox_statistics_survive_unequal_and_empty_clients(mode):
     model = models.from_equinox(lambda key: EquinoxNet(True, 0.0, key, mode, momentum=0.5))
     process = learning.fed_avg(model, optax.sgd(0.0), batch_size=2, shuffle=False)
@@ -222,6 +227,7 @@ def test_equinox_statistics_survive_unequal_and_empty_clients(mode):
     assert mode == "batch" or not statistics.get(network.norm.ema_first_time_index)
 
 
+@pytest.mark.slow
 def test_convolutional_batch_norm_is_masked_in_chunks_and_on_several_devices(executor):
     def make(rngs):
         norm = nnx.BatchNorm(1, momentum=0.0, rngs=rngs)

@@ -68,6 +68,7 @@ def test_a_model_has_the_parameters_and_outputs_of_its_architecture(model, x, co
     ],
     ids=["cnn", "resnet"],
 )
+@pytest.mark.slow
 def test_an_image_model_learns_to_tell_stripes_apart(model):
     stripes = np.tile([0, 255], (6, 3)).astype(np.uint8)
     data = one_client(x=np.stack([stripes, stripes.T] * 4), y=[0, 1] * 4)
@@ -131,6 +132,7 @@ def test_padding_tokens_count_in_neither_loss_nor_accuracy():
     assert metrics["accuracy"] == 2 / 4
 
 
+@pytest.mark.slow
 def test_the_lstm_remembers_a_token_and_never_looks_ahead():
     model = models.char_lstm(4, hidden=(8,))
     data = one_client(x=[[1, 3, 3], [2, 3, 3]], y=[[3, 3, 1], [3, 3, 2]])
@@ -172,6 +174,7 @@ def test_bad_settings_are_refused(build, message):
     ],
     ids=["logistic", "regression", "mlp", "cnn", "resnet", "lstm"],
 )
+@pytest.mark.slow
 def test_predict_is_saved_for_any_batch_size(model, example, tmp_path):
     random = np.random.default_rng(0)
     shapes = jax.eval_shape(model.init, KEY)

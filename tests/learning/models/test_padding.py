@@ -173,12 +173,14 @@ def test_a_model_that_treats_each_row_alone_is_left_as_it_is(name):
 
 
 @pytest.mark.parametrize("name", MASKED)
+@pytest.mark.slow
 def test_sums_indices_and_rare_sizes_are_exact_without_a_warning(name):
     with warnings.catch_warnings(action="error"):
         check(MASKED[name])
 
 
 @pytest.mark.parametrize("name", BY_COUNT)
+@pytest.mark.slow
 def test_other_uses_of_the_batch_are_exact_but_warn_of_their_cost(name):
     with pytest.warns(RuntimeWarning, match="compiled for each batch size"):
         check(BY_COUNT[name], counts=(1, 3))

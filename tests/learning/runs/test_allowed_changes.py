@@ -68,6 +68,7 @@ def test_other_given_cohorts_are_a_change(tmp_path):
     assert run.changes == {2: ["`sampling` gives other cohorts for the rounds that are done"]}
 
 
+@pytest.mark.slow
 def test_after_a_change_of_noise_no_resume_gives_an_epsilon(tmp_path):
     simulate(2, private_fed_adam(), checkpoint_dir=tmp_path, **PRIVATE)
     before, noisier = contents(tmp_path), private_fed_adam(1.5001)
@@ -129,6 +130,7 @@ def test_a_state_that_does_not_fit_is_refused_all_the_same(tmp_path):
         simulate(2, fed_avg(wider), checkpoint_dir=tmp_path, allow_changes=True)
 
 
+@pytest.mark.slow
 def test_one_clients_row_is_never_given_to_another(tmp_path):
     scaffold = learning.scaffold(MODEL, optax.sgd(0.1), shuffle=False).for_population(5)
     simulate(1, scaffold, checkpoint_dir=tmp_path)

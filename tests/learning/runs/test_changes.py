@@ -84,10 +84,12 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", LATE_CHANGES)
+@pytest.mark.slow
 def test_after_an_upgrade_a_change_that_shows_only_later_is_refused(saved, tmp_path, name):
     assert_refuses(rewritten(saved, tmp_path, as_from_another_release), name)
 
 
+@pytest.mark.slow
 def test_the_unchanged_call_resumes_although_our_model_and_aggregator_trace_anew(saved, tmp_path):
     def upgrade(identity):
         as_from_another_release(identity)
@@ -101,6 +103,7 @@ def test_the_unchanged_call_resumes_although_our_model_and_aggregator_trace_anew
     assert_same_run(run, train(4))
 
 
+@pytest.mark.slow
 def test_an_upgrade_that_changes_the_results_is_refused(saved, tmp_path):
     def upgrade(identity):
         as_from_another_release(identity)
@@ -152,6 +155,7 @@ OWN_CODE = {
 
 
 @pytest.mark.parametrize("name", OWN_CODE)
+@pytest.mark.slow
 def test_users_own_code_is_compared_across_an_upgrade(name, tmp_path):
     simulate(1, OWN_CODE[name](0.5), checkpoint_dir=tmp_path)
     rewritten(tmp_path, tmp_path, as_from_another_release)
@@ -162,6 +166,7 @@ def test_users_own_code_is_compared_across_an_upgrade(name, tmp_path):
         simulate(2, OWN_CODE[name](0.5), checkpoint_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_process_that_states_no_settings_needs_an_equal_program(tmp_path):
     simulate(1, own_algorithm(0.5), checkpoint_dir=tmp_path)
     rewritten(tmp_path, tmp_path, lambda identity: identity["versions"].update(jax="0.0.1"))
@@ -181,6 +186,7 @@ def with_fixed(array):
     return fed_avg(learning.Model(init, lambda w, *x: MODEL.loss(w.trainable, *x)))
 
 
+@pytest.mark.slow
 def test_any_change_of_one_entry_of_the_initial_state_is_refused(tmp_path):
     generator = np.random.default_rng(0)
     fixed = generator.normal(size=3000).astype(np.float32)
@@ -228,6 +234,7 @@ def test_a_process_whose_key_is_fresh_entropy_resumes_with_the_saved_key(tmp_pat
     assert_same_run(simulate(2, process(), checkpoint_dir=tmp_path), simulate(2, first))
 
 
+@pytest.mark.slow
 def test_an_evaluation_keeps_its_meaning_but_others_may_come_and_go(tmp_path):
     def norm(power):
         return lambda state: {"w": float(np.linalg.norm(state["model_weights"][0]["w"], power))}
@@ -245,6 +252,7 @@ def test_an_evaluation_keeps_its_meaning_but_others_may_come_and_go(tmp_path):
     assert list(resume(3, test=TRAIN, norm=norm(2)).history["eval/norm/w"]) == [3]
 
 
+@pytest.mark.slow
 def test_a_write_to_a_reference_counts(tmp_path):
     def process(scale):
         def update(updates, params):
@@ -277,6 +285,7 @@ def robust(spec="robust", momentum=0.9, rate=0.2):
         (lambda: robust(rate=1.0), "the first has another result"),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_of_the_release_is_compared_as_far_as_it_allows(process, message, tmp_path):
     stored = pathlib.Path(released_runs.__file__).parent / "released/33efbc1/adaptive"
     folder = shutil.copytree(stored, tmp_path / "run")

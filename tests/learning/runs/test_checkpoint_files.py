@@ -312,6 +312,7 @@ def test_a_checkpoint_with_impossible_contents_counts_as_damaged(folder, fault):
     assert str(caught.value).isprintable()
 
 
+@pytest.mark.slow
 def test_a_history_that_unpacks_far_beyond_its_size_is_refused(folder):
     packer = zlib.compressobj(strategy=zlib.Z_RLE)
     bomb = b"".join(packer.compress(bytes(2**20)) for _ in range(257)) + packer.flush()

@@ -68,6 +68,7 @@ def logged_rounds(folder):
 
 
 @pytest.mark.parametrize("name", RUNS if KILLS else ["scaffold"])
+@pytest.mark.slow
 def test_a_run_that_is_killed_and_restarted_ends_with_the_same_bits(name, tmp_path):
     folder, chance = tmp_path / "run", random.Random(0)
     environment = {

@@ -138,6 +138,7 @@ def test_the_keys_of_a_process_that_takes_no_seed_follow_the_runs():
     assert bits(simulate(1, process, initial_state=initialize()).state) == bits(jax.random.key(7))
 
 
+@pytest.mark.slow
 def test_a_private_process_that_is_built_anew_resumes_with_its_noise_and_epsilon(tmp_path):
     def noisy_total():
         factory = aggregators.DifferentiallyPrivateFactory.gaussian_fixed(2.0, 2, clip=4.0)

@@ -65,6 +65,7 @@ def test_three_rounds_and_three_more_of_fed_adam_with_adaptive_clipping_are_six(
     assert_same_run(resumed, simulate(6, **settings))
 
 
+@pytest.mark.slow
 def test_ten_private_rounds_and_ten_more_cost_twenty_and_draw_no_noise_twice(tmp_path):
     # No client has a gradient, so each step is the noise.
     model = learning.Model(lambda key: jnp.zeros(2), lambda w, batch, *_: 0 * batch["x"] @ w)
@@ -80,6 +81,7 @@ def test_ten_private_rounds_and_ten_more_cost_twenty_and_draw_no_noise_twice(tmp
     assert len(np.unique(np.diff(path, axis=0).round(4), axis=0)) == 20
 
 
+@pytest.mark.slow
 def test_bounds_that_the_old_last_round_capped_are_restated(tmp_path):
     settings = {"process": private_fed_adam(), **PRIVATE}
 
@@ -121,6 +123,7 @@ def test_a_round_that_becomes_the_last_is_evaluated(tmp_path):
     assert_same_run(run, simulate(3, eval_data=TRAIN))
 
 
+@pytest.mark.slow
 def test_it_resumes_on_other_devices_with_the_data_elsewhere(tmp_path):
     simulate(3, checkpoint_dir=tmp_path)
     wide = fc.Executor(chunk_size=3, devices=4)
@@ -222,6 +225,7 @@ def test_under_other_versions_a_different_run_is_still_refused(saved, tmp_path, 
         simulate(5, process(), checkpoint_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_code_behind_a_host_callback_is_compared_by_the_first_round(tmp_path):
     def resume(rounds, scale):
         def loss(weights, batch, *_):

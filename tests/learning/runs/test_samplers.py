@@ -30,6 +30,7 @@ class Rested(learning.Sampler):
         return context.generator.choice(rested, context.clients_per_round, replace=False)
 
 
+@pytest.mark.slow
 def test_the_example_keeps_to_its_zones_and_gets_the_epsilon_that_it_declares():
     run = runpy.run_path(str(Path(__file__).parents[3] / "examples/own_sampler.py"))["main"]()
 

@@ -43,6 +43,7 @@ def weights(runs):
     return [float(run.state["model_weights"].trainable) for run in runs]
 
 
+@pytest.mark.slow
 def test_each_run_equals_its_own_simulation():
     model = learning.Model(lambda key: jax.random.normal(key), mean_model().loss)
 
@@ -80,6 +81,7 @@ def test_each_run_equals_its_own_simulation():
     assert runs.table[0]["epsilon"] > runs.table[2]["epsilon"] and "its run alone" in repr(runs)
 
 
+@pytest.mark.slow
 def test_a_batch_of_classifiers_equals_their_own_simulations():
     x = np.random.default_rng(0).normal(size=(12, 64))
     data = learning.data.FederatedDataset.from_arrays(
@@ -135,6 +137,7 @@ def test_a_diverging_run_leaves_its_batch_alone_and_is_never_the_best():
     assert math.isnan(runs.table[0]["train/loss"]) and runs.best("train/loss") == {"rate": 0.5}
 
 
+@pytest.mark.slow
 def test_a_process_alone_is_swept_over_seeds():
     model = learning.Model(lambda key: jax.random.normal(key), mean_model().loss)
     process = learning.scaffold(model, optax.sgd(0.5), shuffle=False)
@@ -151,6 +154,7 @@ class RoundRobin(learning.Sampler):
 
 
 @pytest.mark.parametrize("runs_at_once", [1, 2])
+@pytest.mark.slow
 def test_every_metric_is_reported_under_a_users_sampler(runs_at_once):
     def loss(w, batch, mask, key):
         return learning.ModelOutput((w - batch["y"]) ** 2 / 2, {"above": w > batch["y"]})
@@ -214,6 +218,7 @@ def test_a_sweep_goes_on_with_more_rounds_and_seeds_and_refuses_any_other_change
         assert_same_run(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_finished_sweep_is_read_from_its_checkpoints(tmp_path):
     options = {"settings": {"rate": [0.25, 0.5]}, "checkpoint_dir": tmp_path}
     on_fours(**options)
