@@ -50,8 +50,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where, **more: _say("warning", message)
         try:
-            _set_up_jax()
-            if hosts != [None] * 3:
+            if jax.config.values["jax_num_cpu_devices"] < 1:  # JAX_NUM_CPU_DEVICES has not chosen.
+                fc.use_cpu_cores()
+            # Only process 0 writes JAX's cache, and its programs hang beside newly compiled ones.
+            if hosts == [None] * 3:
+                _cache_compiled_programs()
+            else:
                 _join_hosts(*hosts)
             run(settings)
         except (ValueError, TypeError, OSError, ImportError, MemoryError, JaxRuntimeError) as error:
@@ -90,9 +94,7 @@ def _say(kind: str, message: object) -> None:
     print(f"{_PROGRAM}: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 
-def _set_up_jax() -> None:
-    if jax.config.values["jax_num_cpu_devices"] < 1:  # Otherwise JAX_NUM_CPU_DEVICES has chosen.
-        fc.use_cpu_cores()
+def _cache_compiled_programs() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(caches / "fedjax-core" / "compiled"))

@@ -84,8 +84,6 @@ class Executable:
             # JAX reads a NumPy array after the call returns, when its owner may have changed it.
             # So a small one is copied, and the call waits if there is a large one.
             must_wait = any(is_writeable(x) and x.nbytes > SMALL_BYTES for x in kept)
-            # CPU processes have been seen to hang with two programs of collectives in flight.
-            must_wait |= self.schedule.is_cpu and self.schedule.spans_processes
             kept = [x.copy() if is_writeable(x) and not must_wait else x for x in kept]
             kept = self._placement.place(kept)
             if self._shares_cores:
