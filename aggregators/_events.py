@@ -17,6 +17,7 @@ Method = Literal["pld", "rdp"]
 
 # Beyond this, rounding in one round's divergence would add up to a visible epsilon.
 _MOST_ROUNDS = 10**12
+_LEAST_RATE = 1e-12  # One client in a trillion.
 # A privacy loss distribution (PLD) is an array, so these limit its time and memory.
 _MOST_PLD_ROUNDS = 10**6
 _MOST_PLD_POINTS = 4_000_000
@@ -46,7 +47,7 @@ class Sampling:
     population: int | None
 
     def __post_init__(self) -> None:
-        check_between(0, 1, "(]", sampling_rate=self.sampling_rate)
+        check_between(_LEAST_RATE, 1, "[]", sampling_rate=self.sampling_rate)
         if self.sampling not in ("poisson", "fixed"):
             raise ValueError(f"`sampling` must be 'poisson' or 'fixed', but got {self.sampling!r}.")
         if self.population is not None:

@@ -139,6 +139,7 @@ def test_a_budget_that_no_noise_meets_is_an_error():
         ({"sampling_rate": 50}, "`sampling_rate`"),
         ({"rounds": -1}, "`rounds`"),
         ({"rounds": 10**400}, "`rounds` must be at most"),
+        ({"sampling_rate": 1e-300}, "`sampling_rate` must be at least 1e-12"),
         ({"delta": 1e-16, "method": "pld"}, "PLD has no answer"),
         ({"delta": 0}, "`delta`"),
         ({"delta": 1}, "`delta`"),
