@@ -15,15 +15,15 @@ from jax.errors import JaxRuntimeError
 import fedjax_core as fc
 from fedjax_core._util._text import printable
 
-from ._commands import _data, _studies, _train
+from ._commands import _compare, _data, _sweep, _train
 from ._commands._flags import count, integer
 
 _PROGRAM = "fedjax-core"
 # A command's docstring is its help.
 _COMMANDS = {
     "train": (_train.add_flags, _train.train),
-    "sweep": (_studies.add_sweep_flags, _studies.sweep),
-    "compare": (_studies.add_compare_flags, _studies.compare),
+    "sweep": (_sweep.add_flags, _sweep.sweep),
+    "compare": (_compare.add_flags, _compare.compare),
     "inspect": (_data.add_inspect_flags, _data.inspect),
 }
 _HEARTBEAT_SECONDS, _JOIN_SECONDS = 30, 300

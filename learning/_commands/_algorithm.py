@@ -48,7 +48,7 @@ _SERVER_OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adagrad": {"server_lr": 0.03, "server_momentum": 0.0, "server_tau": 1e-3},
 }
 _DEFAULT_COHORT = 10
-MAX_EPOCHS, _MAX_ROUNDS = 10**5, 10**8
+MAX_EPOCHS, MAX_SEEDS, _MAX_ROUNDS = 10**5, 10**4, 10**8
 _MAX_STEPS, _MAX_WIDTH = 10**7, 2**20
 _MAX_GRAM_ROWS = 512
 
