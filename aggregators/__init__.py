@@ -47,6 +47,7 @@ from ._stacks import (
     robust_aggregator,
     secure_aggregator,
 )
+from ._weights import report_weights
 from .privacy import (
     DifferentiallyPrivateFactory,
     PrivacyAccountant,
@@ -105,6 +106,7 @@ __all__ = [
     "privacy",
     "private_mechanisms",
     "register_spec",
+    "report_weights",
     "robust_aggregator",
     "secure_aggregator",
     "secure_quantized_sum",

@@ -81,6 +81,11 @@ class AggregationFactory(abc.ABC):
         for part in _held(self):
             part.check_population(population)
 
+    def check_cohort(self, num_clients: int) -> None:
+        """Raises if a setting, such as a rule's `f`, does not suit a round of so many clients."""
+        for part in _held(self):
+            part.check_cohort(num_clients)
+
     @property
     def is_private(self) -> bool:
         """Whether it is a private mechanism, or has one as an attribute.

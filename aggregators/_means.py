@@ -27,6 +27,7 @@ from ._factory import (
     value_path,
 )
 from ._value_types import cast_to, check_floating, check_total, check_value_type
+from ._weights import report_equal_weights, report_weights
 
 
 @factory_class
@@ -137,6 +138,7 @@ class MeanFactory(_Mean):
             )
 
         def step(state: fc.Value, value: fc.Value, weight: fc.Value) -> Output:
+            value = report_weights(value, weight)
             total = values.next(state.value_sum_process, fc.federated_map(_weigh, (value, weight)))
             divisor = weights.next(state.weight_sum_process, fc.federated_map(summand, weight))
             return Output(
@@ -194,7 +196,7 @@ class UnweightedMeanFactory(_Mean):
         counts = create_process(self.count_sum_factory or SUM, jnp.int32, population=population)
 
         def step(state: fc.Value, value: fc.Value) -> Output:
-            total = values.next(state[0], fc.federated_map(widen, value))
+            total = values.next(state[0], fc.federated_map(widen, report_equal_weights(value)))
             count = counts.next(state[1], fc.federated_value(jnp.int32(1), fc.CLIENTS))
             return Output(
                 (total.state, count.state),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._factory import factory_class
-from ._rows import Rows, is_small, matmul, over_blocks, shares
+from ._rows import Combined, Rows, is_small, matmul, over_blocks, shares
 from ._server import FaultTolerant, Rule
 
 # Up to here the network is written out as one kernel. Its compile time grows faster than it does.
@@ -26,8 +26,8 @@ class MedianFactory(Rule):
     For an even number of clients it is halfway between the two middle values.
     """
 
-    def _combine(self, rows: Rows) -> Array:
-        return _trimmed_mean(rows, (rows.count - 1) // 2)
+    def _combine(self, rows: Rows) -> Combined:
+        return Combined(_trimmed_mean(rows, (rows.count - 1) // 2))
 
 
 @factory_class
@@ -40,8 +40,8 @@ class TrimmedMeanFactory(FaultTolerant, Rule):
 
     f: int
 
-    def _combine(self, rows: Rows) -> Array:
-        return _trimmed_mean(rows, rows.still_hidden(self.f))
+    def _combine(self, rows: Rows) -> Combined:
+        return Combined(_trimmed_mean(rows, rows.still_hidden(self.f)))
 
 
 @factory_class
@@ -56,8 +56,8 @@ class MeanAroundMedianFactory(FaultTolerant, Rule):
 
     f: int
 
-    def _combine(self, rows: Rows) -> Array:
-        return mean_around_median(rows, rows.still_hidden(self.f))
+    def _combine(self, rows: Rows) -> Combined:
+        return Combined(mean_around_median(rows, rows.still_hidden(self.f)))
 
 
 @jax.jit

@@ -15,7 +15,7 @@ from fedjax_core._util._checks import check_integer
 
 from .._factory import factory_class
 from ._coordinatewise import mean_around_median, sort_columns
-from ._rows import Rows, matmul, over_blocks, row_sums
+from ._rows import Combined, Rows, matmul, over_blocks, row_sums
 from ._server import FaultTolerant, Rule, pairwise_bytes
 
 # A centre is replaced if it is further from a majority than 4 times that majority's radius.
@@ -123,8 +123,9 @@ class KrumFactory(_ByDistance):
     f: int
     _least = 2, 3
 
-    def _combine(self, rows: Rows) -> Array:
-        return rows.values[jnp.argmin(_krum_ranks(rows, self.f))]
+    def _combine(self, rows: Rows) -> Combined:
+        ranks = _krum_ranks(rows, self.f)
+        return Combined(rows.values[jnp.argmin(ranks)], ranks == 0)
 
 
 @factory_class
@@ -138,7 +139,7 @@ class MultiKrumFactory(_ByDistance):
     f: int
     _least = 2, 3
 
-    def _combine(self, rows: Rows) -> Array:
+    def _combine(self, rows: Rows) -> Combined:
         return rows.mean_of(_krum_ranks(rows, self.f) < rows.count - rows.still_hidden(self.f))
 
 
@@ -156,9 +157,9 @@ class BulyanFactory(_ByDistance):
     f: int
     _least = 4, 3
 
-    def _combine(self, rows: Rows) -> Array:
+    def _combine(self, rows: Rows) -> Combined:
         chosen = rows._replace(usable=_repeated_krum(rows, self.f))
-        return mean_around_median(chosen, 2 * rows.still_hidden(self.f))
+        return Combined(mean_around_median(chosen, 2 * rows.still_hidden(self.f)), chosen.usable)
 
 
 @factory_class
@@ -181,13 +182,14 @@ class MinimumDiameterFactory(_ByDistance):
                 f"it, but got {self.f}. For more, use MultiKrumFactory."
             )
 
-    def _combine(self, rows: Rows) -> Array:
-        slots, most = rows.usable.size, math.isqrt(_MOST_SEARCHED >> int(self.f))
-        if not jax.export.is_symbolic_dim(slots) and slots > most:
+    def _check_slots(self, slots: int) -> None:
+        if slots > (most := math.isqrt(_MOST_SEARCHED >> int(self.f))):
             raise ValueError(
                 f"{self!r} can search at most {most:,} clients, but the cohort has {slots:,} "
                 "slots. Use fewer clients, a smaller `f`, or MultiKrumFactory."
             )
+
+    def _combine(self, rows: Rows) -> Combined:
         return rows.mean_of(_least_diameter(rows, int(self.f)))
 
 

@@ -18,8 +18,8 @@ from .._factory import Output, build_process, factory_class, input_types, result
 from .._norms import clip_by_l2_norm
 from .._value_types import cast_to
 from ._distances import magnitudes, scale_for
-from ._rows import Layout, Rows, matmul, row_sums, saturated, shares
-from ._server import Collected, Rule, ServerFactory, ServerStep, measured
+from ._rows import Combined, Layout, Rows, matmul, row_sums, saturated, shares
+from ._server import Applied, Collected, Rule, ServerFactory, ServerStep, measured
 
 # A row that is this many times larger than the median row has no part in the starting point.
 _MOST_AT_START = 100
@@ -49,13 +49,13 @@ class GeometricMedianFactory(Rule):
         check_float32(smoothing=self.smoothing)
         check_flags(start_at_zero=self.start_at_zero)
 
-    def _combine(self, rows: Rows) -> Array:
+    def _combine(self, rows: Rows) -> Combined:
         smoothing = jnp.asarray(self.smoothing, rows.values.dtype)
         return _weiszfeld(rows, smoothing, int(self.iterations), bool(self.start_at_zero))
 
 
 @functools.partial(jax.jit, static_argnames=("iterations", "start_at_zero"))
-def _weiszfeld(rows: Rows, smoothing: Array, iterations: int, start_at_zero: bool) -> Array:
+def _weiszfeld(rows: Rows, smoothing: Array, iterations: int, start_at_zero: bool) -> Combined:
     sizes, typical = magnitudes(rows)
     # Each row has a scale of its own, so that no square overflows. Distances share one unit.
     usual = jnp.maximum(typical, smoothing)
@@ -63,21 +63,25 @@ def _weiszfeld(rows: Rows, smoothing: Array, iterations: int, start_at_zero: boo
     floor = jnp.maximum(smoothing * unit, jnp.finfo(sizes.dtype).tiny)
     starts = rows.usable & (sizes / _MOST_AT_START <= typical) & (not start_at_zero)
 
+    def weights_at(point: Array, values: Array) -> Array:
+        # Unless the scales seem to change, XLA keeps a scaled copy of the matrix.
+        point, own = lax.optimization_barrier((point, scales[:, None]))
+        squares = row_sums(lambda x, z: jnp.square(x * own - z * own), values, point)
+        distances = jnp.sqrt(squares) * (unit / scales)
+        distances = jnp.where(rows.usable, jnp.maximum(distances, floor), jnp.inf)
+        return jnp.where(rows.usable, distances.min() / distances, 0)
+
     def iterate(values: Array) -> Array:
         def step(_: Array, point: Array) -> Array:
-            # Unless the scales seem to change, XLA keeps a scaled copy of the matrix.
-            point, own = lax.optimization_barrier((point, scales[:, None]))
-            squares = row_sums(lambda x, z: jnp.square(x * own - z * own), values, point)
-            distances = jnp.sqrt(squares) * (unit / scales)
-            distances = jnp.where(rows.usable, jnp.maximum(distances, floor), jnp.inf)
-            return mean(jnp.where(rows.usable, distances.min() / distances, 0))
+            return mean(weights_at(point, values))
 
         def mean(weights: Array) -> Array:
             return saturated(matmul(shares(weights), values))
 
         return lax.fori_loop(0, iterations, step, mean(starts.astype(values.dtype)))
 
-    return rows.with_finite_values(iterate)
+    median = rows.with_finite_values(iterate)
+    return Combined(median, weights_at(median, rows.values))
 
 
 @factory_class
@@ -126,12 +130,12 @@ class CenteredClippingFactory(ServerFactory):
         return build_process(lambda: _origin(layout), step, types)
 
     def _server_step(self, layout: Layout, weight_type: Any, population: int | None) -> ServerStep:
-        def apply(centre: ArrayTree, cohort: Collected) -> Output:
+        def apply(centre: ArrayTree, cohort: Collected) -> Applied:
             row = _iterate(
                 cohort.rows, layout.flatten(centre), self.radius * 1.0, int(self.iterations)
             )
             centre = layout.unflatten(row, narrow=False)
-            return Output(centre, layout.unflatten(row), measured(cohort.rows))
+            return Applied(centre, layout.unflatten(row), measured(cohort.rows))
 
         return ServerStep(lambda: _origin(layout), apply)
 

@@ -15,7 +15,6 @@ from fedjax_core._util._checks import check_integer
 
 from .._factory import (
     AggregationFactory,
-    Output,
     Surrounding,
     call_text,
     check_is_factory,
@@ -23,9 +22,18 @@ from .._factory import (
 )
 from .._norms import clip_by_l2_norm, global_norm
 from .._settings import check_seed, server_key
+from .._weights import by_slot, next_with_weights
 from ._distances import pairwise_distances
-from ._rows import Layout, Rows, saturated, shares
-from ._server import Collected, FaultTolerant, ServerFactory, ServerStep, measured, pairwise_bytes
+from ._rows import Layout, Rows, matmul, saturated, shares
+from ._server import (
+    Applied,
+    Collected,
+    FaultTolerant,
+    ServerFactory,
+    ServerStep,
+    measured,
+    pairwise_bytes,
+)
 
 _MOST_UNROLLED = 8
 
@@ -40,6 +48,10 @@ class Preaggregation(Surrounding, ServerFactory):
     @property
     def inner_factories(self) -> tuple[AggregationFactory, ...]:
         return ()  # What `inner` gets is made at the server, and is no client's upload.
+
+    def check_cohort(self, num_clients: int) -> None:
+        super().check_cohort(num_clients)
+        self.inner.check_cohort(self._slots_after(num_clients))
 
     def _bytes_held(self, slots: int, row_bytes: int) -> int:
         """The collected rows, and those that `inner` gets with all that it needs for them."""
@@ -58,13 +70,24 @@ class Preaggregation(Surrounding, ServerFactory):
         if isinstance(self.inner, ServerFactory):
             return self._around(self.inner._server_step(layout, weight_type, population))
         process = create_process(self.inner, layout.value_type, weight_type, population=population)
+        reporting = next_with_weights(process)
 
-        def apply(state: Any, cohort: Collected) -> Output:
+        def apply(state: Any, cohort: Collected) -> Applied:
             # A client that sent NaN or Inf stays, as zeros, or it could make a round too small.
             values = jax.vmap(layout.unflatten)(cohort.rows.values)
             columns = values, *(jnp.where(cohort.rows.usable, x, 0) for x in cohort.weights)
             slots = {"ids": cohort.ids, "mask": cohort.rows.present}
-            return Output(*process.next(state, *(fc.ClientValues(x, **slots) for x in columns)))
+            inputs = [fc.ClientValues(x, **slots) for x in columns]
+            output = process.next(state, *inputs)
+            if reporting is None:
+                return Applied(*output)
+            # A call of its own is dropped whole, unless an attack reads the weights.
+            _, weights = reporting(state, *inputs)
+            if isinstance(weights, fc.ClientValues):
+                weights = weights.stacked
+            else:  # A collected cohort has its empty slots last.
+                weights = by_slot(weights, jnp.cumsum(cohort.rows.present) - 1)
+            return Applied(*output)._replace(weights=jnp.where(cohort.rows.usable, weights, 0.0))
 
         return self._around(ServerStep(process.initialize, apply))
 
@@ -115,12 +138,15 @@ class _Bucketing(Preaggregation):
         def initialize() -> Any:
             return OrderedDict(key=server_key(self.seed, "bucketing"), inner_agg=inner.initialize())
 
-        def apply(state: Any, cohort: Collected) -> Output:
+        def apply(state: Any, cohort: Collected) -> Applied:
             key, round_key = jax.random.split(state["key"])
-            buckets = _buckets(cohort, round_key, self.size, self.uses_weights)
-            inner_state, result, measurements = inner.apply(state["inner_agg"], buckets)
+            buckets, members, parts = _buckets(cohort, round_key, self.size, self.uses_weights)
+            inner_state, result, measurements, weights = inner.apply(state["inner_agg"], buckets)
+            if weights is not None:
+                zeros = jnp.zeros(cohort.ids.shape, parts.dtype)
+                weights = zeros.at[members].add(weights[:, None] * parts)
             state = OrderedDict(key=key, inner_agg=inner_state)
-            return Output(state, result, measured(cohort.rows, bucketing=measurements))
+            return Applied(state, result, measured(cohort.rows, bucketing=measurements), weights)
 
         return ServerStep(initialize, apply)
 
@@ -129,7 +155,10 @@ class _Bucketing(Preaggregation):
 
 
 @functools.partial(jax.jit, static_argnames=("size", "uses_weights"))
-def _buckets(cohort: Collected, key: Array, size: int, uses_weights: bool) -> Collected:
+def _buckets(
+    cohort: Collected, key: Array, size: int, uses_weights: bool
+) -> tuple[Collected, Array, Array]:
+    """The buckets, the slots of each one's members, and their shares in it."""
     rows, slots = cohort.rows, cohort.ids.size
     count = -(-slots // size)
     draws = jax.vmap(lambda id_: jax.random.bits(jax.random.fold_in(key, id_)))(cohort.ids)
@@ -152,11 +181,12 @@ def _buckets(cohort: Collected, key: Array, size: int, uses_weights: bool) -> Co
 
     zeros = jnp.zeros((count, rows.values.shape[1]), rows.values.dtype)
     means = lax.fori_loop(0, size, add, zeros, unroll=min(size, _MOST_UNROLLED))
-    return Collected(
+    buckets = Collected(
         Rows.of(saturated(means), present.any(axis=1), usable.any(axis=1)),
         jnp.arange(count, dtype=jnp.int32),
         tuple(of_members(weights).sum(axis=1) for weights in cohort.weights),
     )
+    return buckets, members, parts
 
 
 def nearest_neighbor_mixing_factory(f: int, inner: AggregationFactory) -> AggregationFactory:
@@ -196,10 +226,11 @@ class _Mixing(_AgainstMinority):
         return super()._bytes_held(slots, row_bytes) + pairwise_bytes(slots)
 
     def _around(self, inner: ServerStep) -> ServerStep:
-        def apply(state: Any, cohort: Collected) -> Output:
-            mixed = cohort._replace(rows=_mixed(cohort.rows, self.f))
-            state, result, measurements = inner.apply(state, mixed)
-            return Output(state, result, measured(cohort.rows, mixing=measurements))
+        def apply(state: Any, cohort: Collected) -> Applied:
+            mixed, parts = _mixed(cohort.rows, self.f)
+            state, result, measurements, weights = inner.apply(state, cohort._replace(rows=mixed))
+            weights = None if weights is None else matmul(weights, parts)
+            return Applied(state, result, measured(cohort.rows, mixing=measurements), weights)
 
         return ServerStep(inner.initialize, apply)
 
@@ -209,11 +240,11 @@ class _Mixing(_AgainstMinority):
 
 class _AdaptiveClipping(_AgainstMinority):
     def _around(self, inner: ServerStep) -> ServerStep:
-        def apply(state: Any, cohort: Collected) -> Output:
+        def apply(state: Any, cohort: Collected) -> Applied:
             rows, bound, count = _clipped(cohort.rows, self.f)
-            state, result, measurements = inner.apply(state, cohort._replace(rows=rows))
+            state, result, measurements, weights = inner.apply(state, cohort._replace(rows=rows))
             own = measured(rows, clipping=measurements, clipping_norm=bound, clipped_count=count)
-            return Output(state, result, own)
+            return Applied(state, result, own, weights)
 
         return ServerStep(inner.initialize, apply)
 
@@ -222,7 +253,8 @@ class _AdaptiveClipping(_AgainstMinority):
 
 
 @jax.jit
-def _mixed(rows: Rows, f: Array) -> Rows:
+def _mixed(rows: Rows, f: Array) -> tuple[Rows, Any]:
+    """The mixed rows, and the share of each slot in each of them."""
     distances = pairwise_distances(rows)
     neighbours = rows.count - rows.still_hidden(f)
     reach = distances.ascending[:, neighbours - 1, None]
@@ -230,7 +262,8 @@ def _mixed(rows: Rows, f: Array) -> Rows:
     places = jnp.sum(is_inside, axis=1, keepdims=True) + jnp.cumsum(is_on_edge, axis=1)
     is_near = is_inside | (is_on_edge & (places <= neighbours))
     is_near = distances.by_slot(distances.by_slot(is_near).T).T
-    return Rows.of(rows.mean_of(is_near & rows.usable[:, None]), rows.present, rows.usable)
+    means, parts = rows.mean_of(is_near & rows.usable[:, None])
+    return Rows.of(means, rows.present, rows.usable), parts
 
 
 @jax.jit

@@ -37,6 +37,13 @@ class Layout:
         )
 
 
+class Combined(NamedTuple):
+    """What a rule makes of the rows."""
+
+    row: Array
+    weights: Array | None = None  # Of each slot, up to a common factor.
+
+
 class Rows(NamedTuple):
     """Make it with `Rows.of`. A row that is not usable may hold anything."""
 
@@ -73,10 +80,13 @@ class Rows(NamedTuple):
             return of_a_copy(self.values)
         return lax.cond(jnp.isfinite(self.fingerprints).all(), function, of_a_copy, self.values)
 
-    def mean_of(self, chosen: Array) -> Array:
+    def mean_of(self, chosen: Array) -> Combined:
         """The mean of the usable rows that `chosen` marks, or several means. Of none, it is 0."""
-        weights = shares((chosen & self.usable).astype(self.values.dtype))
-        return self.with_finite_values(lambda values: matmul(weights, values))
+        return self.weighted_sum(shares((chosen & self.usable).astype(self.values.dtype)))
+
+    def weighted_sum(self, weights: Array) -> Combined:
+        """For weights that are 0 where a row is not usable."""
+        return Combined(self.with_finite_values(lambda values: matmul(weights, values)), weights)
 
 
 def saturated(mean: Array) -> Array:

@@ -16,7 +16,8 @@ from fedjax_core._util._trees import widen
 
 from .._factory import AggregationFactory, Output, build_process, input_types, name_of
 from .._value_types import bytes_of, check_floating, check_known_sizes, check_value_type, tensors
-from ._rows import Layout, Rows, saturated
+from .._weights import report_weights
+from ._rows import Combined, Layout, Rows, saturated
 
 _MOST_FAULTY = 1_000_000
 
@@ -29,11 +30,20 @@ class Collected(NamedTuple):
     weights: tuple[Array, ...]  # One array if the factory is weighted, and otherwise none.
 
 
+class Applied(NamedTuple):
+    """What a step at the server gives."""
+
+    state: Any
+    result: Any
+    measurements: Any
+    weights: Array | None = None  # Of each slot in the result, if a client has a single weight.
+
+
 class ServerStep(NamedTuple):
     """A factory's work at the server. Only `initialize` is written with intrinsics."""
 
     initialize: Callable[[], Any]
-    apply: Callable[[Any, Collected], Output]
+    apply: Callable[[Any, Collected], Applied]
 
 
 class ServerFactory(AggregationFactory):
@@ -42,6 +52,16 @@ class ServerFactory(AggregationFactory):
     @property
     def _least_clients(self) -> int:
         return 1
+
+    def check_cohort(self, num_clients: int) -> None:
+        if 0 < num_clients < self._least_clients:
+            raise ValueError(self._too_few(f"has {num_clients}"))
+
+    def _too_few(self, found: str) -> str:
+        return (
+            f"{self!r} needs at least {self._least_clients} clients, but a round {found}. "
+            "Use more clients a round, or a smaller `f`."
+        )
 
     @abc.abstractmethod
     def _server_step(self, layout: Layout, weight_type: Any, population: int | None) -> ServerStep:
@@ -68,21 +88,21 @@ class ServerFactory(AggregationFactory):
         def aggregate(state: Any, collected: fc.Sequence) -> tuple[Any, ...]:
             cohort = self._as_rows(collected)
             count = jnp.sum(cohort.rows.present)
-            return *server_step.apply(state, cohort), (count == 0) | (count >= least)
+            *output, weights = server_step.apply(state, cohort)
+            is_enough = (count == 0) | (count >= least)
+            return tuple(output), is_enough, *([] if weights is None else [weights])
 
         def step(state: fc.Value, value: fc.Value, *weight: fc.Value) -> Output:
             if len(tensors(value_type)) > 1:
                 # Joined as each client finishes, the leaves are never stacked on their own.
                 value = fc.federated_map(layout.flatten, value)
             collected = fc.federated_collect((value, fc.federated_client_ids(), *weight))
-            *output, is_enough = fc.federated_map(aggregate, (state, collected))
-            if least == 1:
-                return Output(*output)
-            problem = (
-                f"{self!r} needs at least {least} clients, but a round had too few. "
-                "Use more clients a round, or a smaller `f`."
-            )
-            return Output(*fc.federated_check(tuple(output), is_enough, problem))
+            output, is_enough, *reported = fc.federated_map(aggregate, (state, collected))
+            if least > 1:
+                output = fc.federated_check(output, is_enough, self._too_few("had too few"))
+            state, result, measurements = output
+            result = report_weights(result, *reported) if reported else result
+            return Output(state, result, measurements)
 
         return build_process(server_step.initialize, step, types)
 
@@ -140,13 +160,24 @@ class Rule(ServerFactory):
     """Makes one row of many, and keeps no state."""
 
     @abc.abstractmethod
-    def _combine(self, rows: Rows) -> Array:
-        """The result, as a row. If no row is usable, it is ignored."""
+    def _combine(self, rows: Rows) -> Combined:
+        """The result and the weights. If no row is usable, they are ignored."""
+
+    def _check_slots(self, slots: int) -> None:
+        """Raises if a search over so many would take too long."""
+
+    def check_cohort(self, num_clients: int) -> None:
+        super().check_cohort(num_clients)
+        self._check_slots(num_clients)
 
     def _server_step(self, layout: Layout, weight_type: Any, population: int | None) -> ServerStep:
-        def apply(state: Any, cohort: Collected) -> Output:
-            result = jnp.where(cohort.rows.count > 0, saturated(self._combine(cohort.rows)), 0)
-            return Output(state, layout.unflatten(result), measured(cohort.rows))
+        def apply(state: Any, cohort: Collected) -> Applied:
+            if not jax.export.is_symbolic_dim(cohort.ids.size):
+                self._check_slots(cohort.ids.size)
+            row, weights = self._combine(cohort.rows)
+            result = layout.unflatten(jnp.where(cohort.rows.count > 0, saturated(row), 0))
+            weights = None if weights is None else jnp.where(cohort.rows.usable, weights, 0.0)
+            return Applied(state, result, measured(cohort.rows), weights)
 
         return ServerStep(tuple, apply)
 

@@ -1,6 +1,6 @@
 """Byzantine attacks. Each wraps any factory: `SignFlip().wrap(MedianFactory(), attackers=0.2)`."""
 
-from ._attack import Attack, Switch
+from ._attack import Attack, During, Switch
 from ._attackers import Attackers
 from ._built_in import (
     ALittleIsEnough,
@@ -20,6 +20,7 @@ __all__ = [
     "ALittleIsEnough",
     "Attack",
     "Attackers",
+    "During",
     "Gaussian",
     "InnerProductManipulation",
     "Mimic",

@@ -15,6 +15,7 @@ from chex import ArrayTree
 from jax import Array
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_integer
 from fedjax_core._util._trees import cast_like, select, widen
 
 from .._factory import (
@@ -28,6 +29,7 @@ from .._factory import (
 )
 from .._settings import check_seed, server_key
 from .._value_types import check_floating
+from .._weights import next_with_weights
 from ._attackers import Attackers
 from ._view import RoundView, is_like, norm
 
@@ -74,7 +76,8 @@ class Attack(abc.ABC):
 
         It is weighted if `inner` is, and attackers keep their weights. It measures `attacked`
         (the inner measurements), `attacker_count`, `honest_count`, `honest_error` (the L2
-        distance from the result to the honest mean) and `honest_norm` (that mean's norm).
+        distance from the result to the honest mean) and `honest_norm` (that mean's norm). If
+        `inner` reports its clients' weights, `attacker_weight` is the attackers' share of them.
 
         Args:
           inner: The aggregator under test.
@@ -121,6 +124,49 @@ class Attack(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
+class During(Attack):
+    """An attack in chosen rounds only. In the others, the attackers count as honest clients.
+
+    Attributes:
+      attack: What the attackers do in those rounds.
+      rounds: Counted from 1, as in a history: a `range`, or any whole numbers.
+    """
+
+    attack: Attack
+    rounds: range | tuple[int, ...]
+
+    def __init__(self, attack: Attack, rounds: Iterable[int]) -> None:
+        if not isinstance(attack, Attack) or isinstance(attack, Switch | During):
+            raise TypeError(f"During needs a single attack, but got {attack!r}.")
+        if not isinstance(rounds, Iterable):
+            raise TypeError(f"`rounds` must be such as [5] or range(1, 11), but got {rounds!r}.")
+        if not (isinstance(rounds, range) and rounds.step > 0):
+            rounds = tuple(sorted({check_integer("rounds", x, 1) for x in rounds}))
+        if not rounds:
+            raise ValueError("`rounds` must name at least one round.")
+        for end in (rounds[0], rounds[-1]):
+            check_integer("rounds", end, 1)
+        vars(self).update(attack=attack, rounds=rounds, measured=attack.measured)
+
+    @property
+    def forge(self) -> Callable[..., ArrayTree]:
+        return self.attack.forge
+
+    def observe(self, view: RoundView) -> dict[str, Any]:
+        return self.attack.observe(view)
+
+    def acts_in(self, number: Array) -> Array:
+        """Whether the round of this number, which may be traced, is among `rounds`."""
+        if isinstance(rounds := self.rounds, tuple):
+            return jnp.isin(number, np.array(rounds, np.int32))
+        is_on_step = (number - rounds[0]) % min(rounds.step, rounds[-1]) == 0
+        return (rounds[0] <= number) & (number <= rounds[-1]) & is_on_step
+
+    def __repr__(self) -> str:
+        return call_text("During", self.attack, self.rounds)
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Switch(Attack):
     """One of several attacks, picked by the int32 `choice` in the state, which starts at 0.
 
@@ -156,6 +202,13 @@ class Switch(Attack):
 
 def _options(attack: Attack) -> tuple[Attack, ...]:
     return attack.options if isinstance(attack, Switch) else (attack,)
+
+
+def _at_work(attack: Attack, state: dict[str, Any]) -> Array:
+    """The attackers of the round after `state["round"]`. No client has the index -1."""
+    number = state["round"] + 1
+    acts = [x.acts_in(number) if isinstance(x, During) else True for x in _options(attack)]
+    return jnp.where(jnp.array(acts)[state.get("choice", 0)], state["attackers"], -1)
 
 
 def _sent(attack: Attack, view: RoundView, shared: dict[str, Any]) -> fc.Value:
@@ -201,32 +254,43 @@ class _Attacked(Surrounding):
         is_nominal = population == 1 and not self.attackers.needs_population
         indices = self.attackers.indices(None if is_nominal else population)
 
-        # No round changes these fields of the state, but a caller may.
-        fixed: dict[str, Any] = {"attackers": indices if len(indices) else np.array([-1], np.int32)}
+        # A caller may change these fields of the state.
+        fields: dict[str, Any] = {
+            "attackers": indices if len(indices) else np.array([-1], np.int32)
+        }
         if isinstance(self.attack, Switch):
-            fixed["choice"] = np.int32(0)
+            fields["choice"] = np.int32(0)
+        if any(isinstance(option, During) for option in _options(self.attack)):
+            fields["round"] = np.int32(0)
 
         def initialize(process: fc.AggregationProcess) -> OrderedDict[str, Any]:
             return OrderedDict(
                 inner_agg=process.initialize(),
                 key=server_key(self.seed, "attack"),
-                **{name: fc.federated_value(x, fc.SERVER) for name, x in fixed.items()},
+                **{name: fc.federated_value(x, fc.SERVER) for name, x in fields.items()},
             )
 
         def step(process: fc.AggregationProcess, state: Any, value: Any, *weight: Any) -> Output:
-            view = RoundView(process, state, value, weight, self.uses_weights)
+            kept, attackers = {name: state[name] for name in fields}, state["attackers"]
+            if "round" in kept:
+                attackers = fc.federated_map(functools.partial(_at_work, self.attack), kept)
+                kept["round"] += 1
+            view = RoundView(process, state, value, weight, self.uses_weights, attackers)
             shared = self.attack._from_server(view)
-            output = process.next(view.inner_state, _sent(self.attack, view, shared), *weight)
+            inputs = view.inner_state, _sent(self.attack, view, shared), *weight
+            reporting = next_with_weights(process)
+            output, weights = reporting(*inputs) if reporting else (process.next(*inputs), None)
             measured = OrderedDict(
                 attacked=output.measurements,
                 attacker_count=view.attacker_count,
                 honest_count=view.honest_count,
             )
+            if weights is not None:
+                measured["attacker_weight"] = view._attacker_share(weights)
             if is_like(value, output.result.type_signature):
                 measured["honest_error"] = view._error(output.result)
                 measured["honest_norm"] = fc.federated_map(norm, view.mean)
             measured |= {name: shared["arguments"][name] for name in self.attack.measured}
-            kept = {name: state[name] for name in fixed}
             state = OrderedDict(inner_agg=output.state, key=view._next_key, **kept)
             return Output(state, output.result, measured)
 

@@ -12,6 +12,7 @@ from jax import Array
 
 import fedjax_core as fc
 from fedjax_core._util._checks import (
+    check_above_zero,
     check_at_least_zero,
     check_float32,
     check_integer,
@@ -20,6 +21,7 @@ from fedjax_core._util._checks import (
 from fedjax_core._util._trees import cast_like, select, widen
 
 from .._factory import factory_class
+from .._norms import clip_by_l2_norm
 from ._attack import Attack
 from ._view import RoundView, distance, is_like
 
@@ -45,14 +47,25 @@ class SignFlip(Attack):
 
 @factory_class
 class Scaling(Attack):
-    """Each attacker multiplies its own value by `factor`, which may be negative."""
+    """Each attacker multiplies its own value by `factor`, which may be negative.
+
+    Attributes:
+      factor: The boost. Against a mean of `n` clients, `n` replaces the model with the attacker's.
+      max_norm: If given, what it sends is scaled down to this L2 norm, to pass under a bound.
+    """
 
     factor: float | Array = 10.0
+    max_norm: float | Array | None = None
 
     def __post_init__(self) -> None:
         _check_finite("factor", self.factor)
+        if self.max_norm is not None:
+            check_above_zero(max_norm=self.max_norm)
+            check_float32(max_norm=self.max_norm)
 
     def forge(self, own: ArrayTree) -> ArrayTree:
+        if self.max_norm is not None:  # Before the product, which could overflow.
+            own = clip_by_l2_norm(own, self.max_norm / jnp.abs(jnp.float32(self.factor)))[0]
         return jax.tree.map(lambda x: x * jnp.asarray(self.factor, x.dtype), own)
 
 

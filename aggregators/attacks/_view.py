@@ -13,6 +13,7 @@ from fedjax_core._util._trees import widen
 
 from .._norms import global_norm
 from .._settings import split_key
+from .._weights import by_slot
 
 _FEW_ATTACKERS = 1024
 
@@ -38,11 +39,13 @@ class RoundView:
         value: fc.Value,
         weight: tuple[fc.Value, ...],
         uses_weights: bool,
+        attackers: fc.Value | None = None,
     ) -> None:
+        attackers = state["attackers"] if attackers is None else attackers
         self.process, self.value, self.weight = process, value, weight
         self._state, self._next_key, self.inner_state = state, state["key"], state["inner_agg"]
         self.is_attacker = fc.federated_map(
-            _is_among, (fc.federated_client_ids(), fc.federated_broadcast(state["attackers"]))
+            _is_among, (fc.federated_client_ids(), fc.federated_broadcast(attackers))
         )
         counted = weight if uses_weights else ()
         self.honest_weight = fc.federated_map(_honest_weight, (self.is_attacker, *counted))
@@ -83,6 +86,25 @@ class RoundView:
             return jax.tree.map(lambda x: jnp.where(count > 0, x, 0), mean)
 
         return fc.federated_map(or_zeros, (fc.federated_mean(value, weight), self.honest_count))
+
+    def _attacker_share(self, weights: Any) -> fc.Value:
+        """Of the weights that a rule reported. It is 0 if they all are."""
+
+        def parts(weight: Array, is_attacker: Array) -> Array:
+            return jnp.where(
+                jnp.stack([is_attacker, ~is_attacker]), jnp.abs(jnp.float32(weight)), 0
+            )
+
+        def totals(weights: Array, collected: fc.Sequence) -> Array:
+            is_attacker, is_real = collected.padded()
+            weights = jnp.where(is_real, by_slot(weights, jnp.arange(is_real.size)), 0)
+            return parts(weights, is_attacker).sum(axis=1)
+
+        if weights.type_signature.placement is fc.CLIENTS:
+            sums = fc.federated_sum(fc.federated_map(parts, (weights, self.is_attacker)))
+        else:
+            sums = fc.federated_map(totals, (weights, fc.federated_collect(self.is_attacker)))
+        return fc.federated_map(lambda x: jnp.where(x[0] == 0, 0, x[0] / x.sum()), sums)
 
     def _error(self, result: fc.Value) -> fc.Value:
         """The distance from the honest mean. Without one it is 0, unless attackers made it Inf."""

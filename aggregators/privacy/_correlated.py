@@ -17,6 +17,7 @@ from .._factory import Output, build_process, result_type
 from .._norms import clip_by_l2_norm
 from .._settings import server_key
 from .._value_types import cast_to
+from .._weights import report_equal_weights
 from ._noise import normal_noise
 from ._strategy import Strategy
 
@@ -86,6 +87,7 @@ def correlated_process(
         return state, cast_to(value_type, means)
 
     def step(state: fc.Value, value: fc.Value) -> Output:
+        value = report_equal_weights(value)
         bounds = fc.federated_broadcast(state.noise.bounds)
         clipped, votes = fc.federated_map(clip_and_vote, (value, bounds))
         summed = summation.next(state.summation, clipped)

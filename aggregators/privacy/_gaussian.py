@@ -42,6 +42,7 @@ from .._releases import no_epsilon
 from .._settings import changed, check_seed, frozen, server_key
 from .._turns import Participation
 from .._value_types import cast_to, check_floating, check_value_type
+from .._weights import report_equal_weights
 from ._correlated import Estimate, correlated_process
 from ._noise import normal_noise
 from ._quantile import move_estimate, share_from_votes
@@ -392,6 +393,7 @@ class DifferentiallyPrivateFactory(AggregationFactory):
             return OrderedDict(clip=clip, key=key), cast_to(types[0], means)
 
         def step(state: fc.Value, value: fc.Value) -> Output:
+            value = report_equal_weights(value)
             records = fc.federated_map(clip_and_vote, (value, fc.federated_broadcast(state.clip)))
             state, mean = fc.federated_map(release, (state, fc.federated_sum(records)))
             metrics = () if adaptation is None else OrderedDict(clip=state.clip)

@@ -83,6 +83,14 @@ class Graph:
             return FunctionType(StructType(fields), self._result.type)
         return FunctionType(fields[0][1] if fields else None, self._result.type)
 
+    def also_giving(self, node: Node) -> "Graph":
+        """The same steps, giving a pair: the result, and what one of the `nodes` gives."""
+        if node not in self._steps:
+            raise ValueError(f"`{self._name}` has no such step: {node!r}.")
+        parts = self._result, node._result
+        pair = Ref(StructType([part.type for part in parts]), parts[0].vars + parts[1].vars)
+        return Graph(self._name, self._parameters, pair, self._born)
+
     def __str__(self) -> str:
         printer = Printer(self)
         parameters = ", ".join(f"{name}: {ref.type}" for name, ref in self._parameters.items())

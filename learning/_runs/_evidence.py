@@ -8,7 +8,7 @@ import ast
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -29,7 +29,7 @@ from ..models._model import Model, as_weights
 # are the same if the digest or the text agrees. With neither, nothing is known.
 Evidence = dict[str, Any]
 
-_PUBLIC_NAMES = {"inf": math.inf} | {
+_PUBLIC_NAMES = {"inf": math.inf, "range": range} | {
     name: getattr(module, name)
     for module in (aggregators, aggregators.attacks)
     for name in module.__all__
@@ -134,8 +134,13 @@ def describe_factory(factory: Any, trainable: Any, population: int, capacity: in
         tables = {"population": population} if factory.needs_population else {}
         process = factory.create(*types, **tables)
 
+        @fc.federated_computation(*process.next.type_signature.parameter)
+        def next_fn(state: fc.Value, value: fc.Value, *weight: fc.Value) -> Any:
+            state, result, measurements = process.next(state, value, *weight)
+            return state, result, list(_first_measurements(measurements))
+
         def step(state: Any, *uploads: Any) -> Any:
-            return process.next(state, *map(fc.ClientValues, uploads))
+            return next_fn(state, *map(fc.ClientValues, uploads))
 
         uploads = (updates, np.ones(capacity, np.float32))[: len(types)]
         return traced(step, jax.eval_shape(process.initialize), *uploads)
@@ -146,6 +151,16 @@ def describe_factory(factory: Any, trainable: Any, population: int, capacity: in
         if rebuilt == factory or describe(rebuilt) == evidence:
             return evidence | {"text": repr(factory)}
     return evidence
+
+
+def _first_measurements(measured: Any) -> Iterator[fc.Value]:
+    """All but those that later releases added, which would change a user's own part's digest."""
+    if not isinstance(struct := measured.type_signature.member, fc.StructType):
+        yield measured
+        return
+    for name, field in zip(struct.names, measured, strict=True):
+        if name != "attacker_weight":
+            yield from _first_measurements(field)
 
 
 def _built(node: ast.expr) -> Any:

@@ -235,6 +235,10 @@ class Shapeless(attacks.Attack):
         (lambda: attacks.NaN().wrap(SUM, [0]).create("int32"), "floating"),
         (lambda: attacks.NaN().wrap(aggregators.SumFactory, [0]), r"SumFactory\(\)"),
         (lambda: attacks.Scaling(math.inf), "finite"),
+        (lambda: attacks.Scaling(max_norm=0), "max_norm"),
+        (lambda: attacks.During(attacks.NaN(), 5), "range"),
+        (lambda: attacks.During(attacks.NaN(), range(5)), "at least 1"),
+        (lambda: attacks.During(attacks.NaN(), []), "at least one round"),
         (lambda: attacks.Gaussian(-1), "stddev"),
         (lambda: attacks.InnerProductManipulation(-1), "strength"),
         (lambda: attacks.Mimic(1.5), "target"),
@@ -264,3 +268,34 @@ def test_a_users_attack_can_observe_the_round_and_report_what_it_saw(eagerly):
 
     np.testing.assert_array_equal(output.result, [1 + 3 + (2 + 4), 2 + 4 + (3 + 4)])
     assert output.measurements["largest"] == 4
+
+
+@pytest.mark.parametrize(("rounds", "active"), [([4, 2], [2, 4]), (range(2, 10**9, 3), [2, 5])])
+def test_an_attack_acts_only_in_its_rounds_and_leaves_the_others_honest(rounds, active):
+    during = attacks.During(attacks.InnerProductManipulation(3), rounds)
+    process = attacks.Switch(attacks.SignFlip(), during).wrap(UNWEIGHTED, [1]).create("float32")
+    for choice, acting, attacked in [(0, range(1, 7), (2 - 4) / 2), (1, active, (2 - 6) / 2)]:
+        state = process.initialize() | {"choice": np.int32(choice)}
+        for number in range(1, 7):
+            state, result, measured = process.next(state, [2.0, 4.0])
+            seen = result, *(measured[x] for x in ("attacker_count", "attacker_weight"))
+            assert seen == ((attacked, 1, 0.5) if number in acting else (3, 0, 0))
+            assert measured["honest_norm"] == (2 if number in acting else 3)
+
+
+@pytest.mark.parametrize(
+    ("factor", "own", "sent"),
+    [(2, [3, 4], [6, 8]), (-10, [3, 4], [-12, -16]), (1e30, [3e30, 4e30], [12, 16])],
+)
+def test_a_boost_is_held_within_its_norm(factor, own, sent, eagerly):
+    out = one_round(attacks.Scaling(factor, max_norm=20).wrap(SUM, [0]), [own, [30, 40]])
+    np.testing.assert_allclose(out.result - np.float32([30, 40]), sent, rtol=1e-6)
+
+
+def test_a_bounded_boost_in_chosen_rounds_streams_and_keeps_an_epsilon():
+    factory = attacks.During(attacks.Scaling(5, max_norm=1), [3]).wrap(PRIVATE, [0])
+    assert factory.streams("float32[3]")
+    alone, attacked = (
+        aggregators.PrivacyAccountant(x, sampling_rate=1) for x in (PRIVATE, factory)
+    )
+    assert attacked.epsilon(5, 1e-5) == alone.epsilon(5, 1e-5)

@@ -235,3 +235,19 @@ def test_training_refuses_a_cohort_too_small_for_f_but_skips_an_empty_one():
     assert (weight_after([0, 1, 2, 3]), weight_after([])) == (3, 0)
     with pytest.raises(ValueError, match=r"TrimmedMeanFactory\(f=1\) needs at least 3 clients"):
         weight_after([0, 1])
+
+
+@pytest.mark.parametrize(
+    ("spec", "least"),
+    [
+        ("clipping(1) | krum(2)", 7),
+        ("bucketing(2) | clipping(1) | trimmed_mean(2)", 9),
+        ("nearest_neighbor_mixing(3) | mean", 7),
+    ],
+)
+def test_a_cohort_that_is_too_small_for_f_is_known_without_running(spec, least):
+    factory = aggregators.attacks.NaN().wrap(aggregators.from_spec(spec), [0])
+
+    factory.check_cohort(least)
+    with pytest.raises(ValueError, match=r"needs at least .* a smaller `f`"):
+        factory.check_cohort(least - 1)
