@@ -7,6 +7,7 @@ A mechanism for single examples, such as DP-SGD, is itself the label on what a c
 walk must then meet the cohort only behind that label.
 """
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
@@ -55,6 +56,7 @@ class Releases:
     """What one call of `process.next` lets the server keep.
 
     That is the new state and, of an aggregation process, the result. All else is a measurement.
+    Tables that the clients store themselves are no part of it.
 
     Args:
       process: Its `next` has its types.
@@ -79,6 +81,10 @@ class Releases:
         self._result = [leaf for _, leaf in result] if self._is_aggregator else self._new_state
         self._kept = [(("state", *path[1:]), leaf) for path, leaf in leaves[:size]] + result
         self._measured = leaves[len(self._kept) :]
+        # Of a table that the clients store themselves, only the rows that they write matter.
+        tables = _local_tables(graph, size)
+        self.has_local_state = bool(tables)
+        self._writes = {leaf.node for leaf in tables} | {x.node.inputs[-1].node for x in tables}
         self._uses = self._uses_behind(leaf for _, leaf in self._kept)
         self._example_uses = [x for x in graph.nodes if hasattr(x.label, "example_event")]
 
@@ -116,7 +122,7 @@ class Releases:
             for step in self._steps_behind([leaf], seen):
                 if isinstance(step.label, Unaccounted):
                     raise no_epsilon(step.label.reason)
-                if leak := _leak(step, leaf, ".".join(path[:3])):
+                if step not in self._writes and (leak := _leak(step, leaf, ".".join(path[:3]))):
                     subject = "aggregator" if self._is_aggregator else "algorithm"
                     raise no_epsilon(doubt + leak, subject)
         self._check_noise_is_fresh()
@@ -228,6 +234,35 @@ def no_epsilon(reason: str, subject: str = "aggregator") -> ValueError:
 
 def holds_mechanism(process: fc.AggregationProcess) -> bool:
     return any(isinstance(step.label, Release) for step in process.next.graph.nodes)
+
+
+def _local_tables(graph: Any, size: int) -> list[Leaf]:
+    """The new state's leaves that only a local scatter writes, and only gathers read.
+
+    The state is the first `size` leaves of the graph's inputs and outputs. If one column of a
+    scatter is exposed, none of its columns counts.
+    """
+    readers: dict[Leaf, list[Step]] = collections.defaultdict(list)
+    for step in graph.nodes:
+        for leaf in step.inputs:
+            readers[leaf].append(step)
+    given = collections.Counter(graph.outputs)
+    successors = dict(zip(graph.inputs[:size], graph.outputs[:size], strict=True))
+
+    def is_hidden(scatter: Step, old: Leaf, new: Leaf) -> bool:
+        is_carried = successors.get(old) is new and given[new] == 1 and not given[old]
+        others = [step for step in readers[old] if step is not scatter]
+        # A gather first moves the table to the clients, in a step of the same name.
+        is_gathered = all(step.name == "federated_gather" for step in others)
+        return is_carried and is_gathered and not readers[new]
+
+    return [
+        leaf
+        for step in graph.nodes
+        if step.name == "federated_scatter" and step.inputs[-1].node.name == "federated_keep"
+        if all(map(is_hidden, itertools.repeat(step), step.inputs, step.outputs))
+        for leaf in step.outputs
+    ]
 
 
 def _leak(step: Step, kept: Leaf, name: str) -> str | None:

@@ -1,7 +1,19 @@
 """Federated learning: data, models, algorithms and the simulation loop."""
 
 from . import data, models
-from ._algorithms import fed_avg, fed_kmeans, fed_nova, fed_prox, fed_sgd, mime_lite, scaffold
+from ._algorithms import (
+    ditto,
+    fed_avg,
+    fed_dyn,
+    fed_kmeans,
+    fed_nova,
+    fed_prox,
+    fed_recon,
+    fed_rep,
+    fed_sgd,
+    mime_lite,
+    scaffold,
+)
 from ._evaluation import (
     ClientMetrics,
     Personalization,
@@ -18,10 +30,12 @@ from ._round import (
     LearningProcess,
     Server,
     Trained,
+    asynchronous_broadcaster,
     by_round,
     compose,
     local_training,
     optimizer_finalizer,
+    proximal,
     quantizing_broadcaster,
     server_adagrad,
     server_adam,
@@ -43,6 +57,7 @@ from ._runs import (
 )
 from ._studies import Comparison, Sweep, compare, compare_on_updates, flip_labels, sweep
 from .models._model import Model, ModelOutput, ModelWeights, classifier
+from .models._paths import without
 
 __all__ = [
     "Broadcaster",
@@ -67,19 +82,24 @@ __all__ = [
     "Server",
     "Sweep",
     "Trained",
+    "asynchronous_broadcaster",
     "by_round",
     "classifier",
     "compare",
     "compare_on_updates",
     "compose",
     "data",
+    "ditto",
     "evaluate",
     "evaluate_clients",
     "evaluate_personalization",
     "fed_avg",
+    "fed_dyn",
     "fed_kmeans",
     "fed_nova",
     "fed_prox",
+    "fed_recon",
+    "fed_rep",
     "fed_sgd",
     "flip_labels",
     "load_weights",
@@ -87,6 +107,7 @@ __all__ = [
     "mime_lite",
     "models",
     "optimizer_finalizer",
+    "proximal",
     "quantizing_broadcaster",
     "scaffold",
     "server_adagrad",
@@ -97,4 +118,5 @@ __all__ = [
     "stateful_client_work",
     "sweep",
     "with_penalty",
+    "without",
 ]

@@ -31,7 +31,8 @@ class PrivacyAccountant:
     """Accounts for all the results of `aggregator`, over rounds whose clients come as stated.
 
     It reads the graph of a round, in which every path from the clients to the result or the state
-    must pass through a mechanism. Otherwise it raises a `ValueError` with the reason.
+    must pass through a mechanism. Otherwise it raises a `ValueError` with the reason. If clients
+    keep a state of their own, `"fixed"` sampling earns no credit, and their visits count.
 
     Args:
       aggregator: A factory, which is traced for a vector of float32. Or a process whose `next` has
@@ -67,6 +68,10 @@ class PrivacyAccountant:
         if self._example_mechanism is not None:
             # Its noise is added before the server sees anything, so only the visits count.
             self._mechanisms, min_separation = [], min_separation or 1
+        if releases.has_local_state and sampling == "fixed" and sampling_rate < 1:
+            # In cohorts of one size, what the others remember can reveal when a client took part.
+            min_separation = min_separation or 1
+        self._has_local_state = releases.has_local_state
         given = sampling_rate, sampling, population, min_separation, max_participations
         self._sampling = analysis_of(self._mechanisms, *given, releases.value_types())
         self._sampling.check_method(method)
@@ -238,6 +243,8 @@ class PrivacyAccountant:
             noise = f"{describe_noise(self.event(1), self._sampling)}, as declared by {names}"
         if not self._is_keyed:
             noise += ", which has no typed key, so that no seed or secret key decides its noise"
+        if self._has_local_state and self.unit == "client":
+            noise += "; what a client keeps for itself has no noise, and is not covered"
         has_fallback = self._asked_method is None and self.method == "pld"
         return (
             f"{noise}; {self._sampling}; neighbours {self.neighbours}; "

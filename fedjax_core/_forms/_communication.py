@@ -10,6 +10,7 @@ from .._computation import Computation
 from .._language._folds import SecureModularSum, SecureSum
 from .._language._graph import Graph, dependents_of_inputs
 from .._language._nodes import Aggregation, ClientIds, Collect, Constant, Local, Move, Node
+from .._language._tables import KEEP
 from .._types._analysis import bits_of, known_shape, member_of, placement_of
 from .._types._types import CLIENTS, Type
 
@@ -45,7 +46,7 @@ def _downloads(graph: Graph) -> Iterator[Type]:
 
 
 def _uploaded_bits(node: Node) -> int:
-    if not isinstance(node._op, Aggregation | Collect):
+    if not isinstance(node._op, Aggregation | Collect) or node.name == KEEP:
         return 0
     # The server knows whom it called.
     sent = [var for var in node._arguments[0].vars if not isinstance(var.node._op, ClientIds)]

@@ -16,13 +16,16 @@ from .._types._analysis import (
     mismatch,
     placed_like,
 )
-from .._types._types import CLIENTS, SERVER, StructType, TensorType, Type
+from .._types._types import CLIENTS, SERVER, SequenceType, StructType, TensorType, Type
 from .._values._sequence import Sequence
-from ._aggregations import federated_collect
+from ._aggregations import to_server
 from ._intrinsics import federated_client_ids, placed_at, to_local
-from ._nodes import Node, Ref, Var
+from ._nodes import Collect, Node, Ref, Var
 from ._tracing import coerce
 from ._value import Value, map_refs, move
+
+# The step that hands the rows to a scatter with `local=True`. Its name is saved with a graph.
+KEEP = "federated_keep"
 
 
 def federated_select(
@@ -53,10 +56,11 @@ def federated_select(
     return Value(map_refs(call, select, arguments, checks=(problem,), downloaded=downloaded))
 
 
-def federated_gather(table: Any) -> Value:
+def federated_gather(table: Any, *, local: bool = False) -> Value:
     """Gives each client its own row of a table at the server: `T[n]@SERVER -> {T}@CLIENTS`.
 
-    A table's arrays have one row for each client of the population.
+    A table's arrays have one row for each client of the population. With `local`, it stands for
+    what the clients store themselves, so `communication` counts no download.
     """
     call = "federated_gather"
     ref, row = _table(table, call)
@@ -66,13 +70,17 @@ def federated_gather(table: Any) -> Value:
         return rows, _counts(_is_outside(table, client))
 
     arguments = [move(ref, CLIENTS, call, is_sent=False), federated_client_ids()._ref]
-    return Value(map_refs(call, gather, arguments, checks=(_no_row(call, ref),), downloaded=row))
+    checks, downloaded = (_no_row(call, ref),), None if local else row
+    return Value(map_refs(call, gather, arguments, checks=checks, downloaded=downloaded))
 
 
-def federated_scatter(table: Any, value: Any) -> Value:
+def federated_scatter(table: Any, value: Any, *, local: bool = False) -> Value:
     """The table, with each client's row replaced by its value. A repeated id raises.
 
     It streams: the compiling executor writes each row as soon as the client has made it.
+
+    With `local`, the table stands for what the clients store themselves. `communication` then
+    counts no upload, and epsilon leaves the table out as long as only `federated_gather` reads it.
     """
     call = "federated_scatter"
     ref, row = _table(table, call)
@@ -86,7 +94,9 @@ def federated_scatter(table: Any, value: Any) -> Value:
         return updated, scatter_failures(table, ids, mask)
 
     checks = (_no_row(call, ref), f"{call} got duplicate client ids: each row has one writer.")
-    collected = federated_collect((federated_client_ids(), Value(rows)))._ref
+    sent = placed_at((federated_client_ids(), Value(rows)), CLIENTS, call)
+    collect = Collect(KEEP if local else "federated_collect")
+    collected = to_server(collect, sent, result=SequenceType(member_of(sent.type)))._ref
     return Value(map_refs(call, scatter, [ref, collected], checks=checks))
 
 

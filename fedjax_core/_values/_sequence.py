@@ -20,8 +20,9 @@ _MAX_LENGTH = 2**31 - 1
 class Sequence:
     """What a local function receives for a value of type `T*`.
 
-    `map`, `shuffle`, `repeat`, `take` and `batch` copy nothing; `reduce` does the work. Outside
-    a trace a sequence also has `len`, indexing and iteration. Inside one, an index must be traced.
+    `map`, `shuffle`, `repeat`, `take`, `shard` and `batch` copy nothing; `reduce` does the work.
+    Outside a trace a sequence also has `len`, indexing and iteration. Inside one, an index must be
+    traced.
     """
 
     @staticmethod
@@ -88,6 +89,12 @@ class Sequence:
         """The first `n` elements, or all if there are fewer."""
         n = _count(n, "take", 0)
         return _Taken(self, jnp.asarray(n, jnp.int32), n if isinstance(n, int) else None)
+
+    def shard(self, count: int, index: int) -> "Sequence":
+        """Every `count`-th element, from the one at `index`."""
+        if not 0 <= operator.index(index) < operator.index(count) <= _MAX_LENGTH:
+            raise ValueError(f"shard needs 0 <= index < count, but got {index} and {count}.")
+        return _Shard(self, int(count), int(index))
 
     def batch(self, n: int) -> "Sequence":
         """Pairs `(batch, mask)` of `n` rows. The last batch is filled with masked copies."""
@@ -350,6 +357,27 @@ class _Taken(Sequence):
 
     def _at(self, index: Array, epoch: Array) -> Any:
         return self.source._at(index, epoch)
+
+
+@view
+class _Shard(Sequence):
+    source: Sequence
+    count: int = static()
+    first: int = static()
+
+    @property
+    def length(self) -> Array:
+        return -((self.first - self.source.length) // self.count)
+
+    @property
+    def _bound(self) -> Any:
+        bound = self.source._bound
+        return None if bound is None else -(-bound // self.count)
+
+    def _at(self, index: Array, epoch: Array) -> Any:
+        # An empty shard's masked batch must not reach into the next client's rows.
+        last = jnp.maximum(self.source.length - 1, 0)
+        return self.source._at(jnp.minimum(self.first + index * self.count, last), epoch)
 
 
 @view

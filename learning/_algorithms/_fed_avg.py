@@ -1,5 +1,6 @@
 """Federated averaging."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import optax
@@ -24,6 +25,8 @@ def fed_avg(
     client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
     example_privacy: DPSGD | None = None,
+    local: str | Sequence[str] | Callable[[str], bool] | None = None,
+    sparse: Mapping[str, int] | None = None,
 ) -> LearningProcess:
     """FedAvg (McMahan et al., 2017), with the server optimizer of Reddi et al. (2021).
 
@@ -41,6 +44,11 @@ def fed_avg(
         or uniformly under an unweighted aggregator.
       broadcaster: Sends the model to the clients. By default, as it is.
       example_privacy: Makes the `local_steps` steps of DP-SGD, which protect each example.
+      local: The weights and running statistics that stay on each client: paths or glob patterns,
+        or a function from a path to a bool. The last layers give FedPer (Arivazhagan et al., 2019),
+        the first ones LG-FedAvg (Liang et al., 2020), and BatchNorm's FedBN (Li et al., 2021).
+      sparse: For the path of each embedding table, the most rows that one client touches. A client
+        downloads, trains and uploads only the rows that the model looks up for its examples.
     """
     settings = {"algorithm": "fed_avg", **locals()}
     work = local_training(
@@ -52,6 +60,8 @@ def fed_avg(
         shuffle=shuffle,
         client_weighting=client_weighting,
         aggregator=aggregator,
+        local=local,
+        sparse=sparse,
         example_privacy=example_privacy,
     )
     return compose(broadcaster, work, aggregator, server_optimizer, settings=settings)

@@ -1,6 +1,7 @@
 """FedNova."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -31,6 +32,8 @@ def fed_nova(
     client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
     example_privacy: DPSGD | None = None,
+    local: str | Sequence[str] | Callable[[str], bool] | None = None,
+    sparse: Mapping[str, int] | None = None,
 ) -> LearningProcess:
     """FedNova (Wang et al., 2020): a client that takes more steps gets no more say for it.
 
@@ -83,6 +86,8 @@ def fed_nova(
         shuffle=shuffle,
         client_weighting=client_weighting,
         aggregator=aggregator,
+        local=local,
+        sparse=sparse,
         example_privacy=example_privacy,
         client_step=client_step,
         server_step=server_step,

@@ -1,11 +1,8 @@
 """FedProx."""
 
-import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 
 from fedjax_core.aggregators import AggregationFactory
@@ -18,9 +15,10 @@ from .._round import (
     Trained,
     compose,
     local_training,
-    with_penalty,
+    proximal,
 )
 from ..models._model import Model
+from ..models._paths import without
 
 
 def fed_prox(
@@ -37,30 +35,20 @@ def fed_prox(
     client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
     example_privacy: DPSGD | None = None,
+    local: str | Sequence[str] | Callable[[str], bool] | None = None,
+    sparse: Mapping[str, int] | None = None,
 ) -> LearningProcess:
     """FedProx (Li et al., 2020): FedAvg whose clients are pulled towards the server's model.
 
     `proximal_strength * (weights - server's weights)` is added to each gradient, before the client
-    optimizer sees it. The reported loss leaves that term out. Other arguments are `fed_avg`'s.
+    optimizer sees it. The reported loss leaves that term out, and `local` weights are not pulled.
+    Other arguments are `fed_avg`'s.
     """
     settings = {"algorithm": "fed_prox", **locals()}
-    if not isinstance(proximal_strength, jax.core.Tracer):
-        if np.ndim(proximal_strength) or np.asarray(proximal_strength).dtype.kind not in "iuf":
-            raise TypeError(f"`proximal_strength` must be a number, but got {proximal_strength!r}.")
-        if not 0 <= proximal_strength < math.inf:
-            raise ValueError(
-                f"`proximal_strength` must be at least 0 and finite, but got {proximal_strength}."
-            )
+    towards = proximal(client_optimizer, proximal_strength)
 
     def client_step(client: Client) -> Trained:
-        def pull(w: jax.Array, anchor: jax.Array) -> jax.Array:
-            drift = w.astype(anchor.dtype) - anchor  # The weights may be complex.
-            return jnp.sum(proximal_strength * (drift.real**2 + drift.imag**2)) / 2
-
-        def proximal_term(trainable: Any) -> jax.Array:
-            return optax.tree.sum(jax.tree.map(pull, trainable, client.weights.trainable))
-
-        return client.train(with_penalty(client_optimizer, proximal_term))
+        return client.train(towards(without(client.weights.trainable, local)))
 
     work = local_training(
         model,
@@ -71,6 +59,8 @@ def fed_prox(
         shuffle=shuffle,
         client_weighting=client_weighting,
         aggregator=aggregator,
+        local=local,
+        sparse=sparse,
         example_privacy=example_privacy,
         client_step=client_step,
     )

@@ -1,5 +1,6 @@
 """FedSGD."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import optax
@@ -22,11 +23,14 @@ def fed_sgd(
     client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
     example_privacy: DPSGD | None = None,
+    local: str | Sequence[str] | Callable[[str], bool] | None = None,
+    sparse: Mapping[str, int] | None = None,
 ) -> LearningProcess:
     """FedSGD (McMahan et al., 2017): each client sends its mean gradient at the server's weights.
 
     The mean is over all the client's examples, taken `batch_size` at a time, or over only
-    `local_steps` batches: with 1 it is the gradient of one batch. Other arguments are `fed_avg`'s.
+    `local_steps` batches: with 1 it is the gradient of one batch. Other arguments are `fed_avg`'s,
+    but clients take no step, so only running statistics can be `local`.
     """
     settings = {"algorithm": "fed_sgd", **locals()}
     work = local_training(
@@ -37,6 +41,8 @@ def fed_sgd(
         shuffle=shuffle,
         client_weighting=client_weighting,
         aggregator=aggregator,
+        local=local,
+        sparse=sparse,
         example_privacy=example_privacy,
         client_step=lambda client: client.gradient(),
     )

@@ -1,5 +1,6 @@
 """Mime Lite."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -21,6 +22,7 @@ from .._round import (
     optimizer_finalizer,
 )
 from ..models._model import Model
+from ..models._paths import without
 
 
 def mime_lite(
@@ -37,6 +39,7 @@ def mime_lite(
     client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
     example_privacy: DPSGD | None = None,
+    local: str | Sequence[str] | Callable[[str], bool] | None = None,
 ) -> LearningProcess:
     """Mime Lite (Karimireddy et al., 2021): clients share the state of one optimizer.
 
@@ -46,7 +49,8 @@ def mime_lite(
     With `aggregate_gradients` the aggregator gets the pair `(update, full gradient)` as one value,
     so that it clips, noises, compresses or screens both. Without, the gradients take a plain mean.
     By default it is on just for a private aggregator. Other arguments are `fed_avg`'s, but
-    `example_privacy` is refused.
+    `example_privacy` is refused. The server has no state for `local` weights, so each of their
+    steps starts from the optimizer's first state.
     """
     settings = {"algorithm": "mime_lite", **locals()}
     if not hasattr(base_optimizer, "update"):
@@ -67,7 +71,11 @@ def mime_lite(
 
     def client_step(client: Client) -> Trained:
         train_key, gradient_key = jax.random.split(client.key)
-        trained = client.replace(key=train_key).train(base_optimizer, fixed_state=client.shared)
+        optimizer, state = base_optimizer, client.shared
+        if local is not None:
+            optimizer = _beside(base_optimizer, lambda tree: without(tree, local))
+            state = state, base.initialize(client.weights)
+        trained = client.replace(key=train_key).train(optimizer, fixed_state=state)
         full = client.replace(key=gradient_key, epochs=1, local_steps=None).gradient().update
         return trained.send((trained.update, full)) if together else trained.send(direct=full)
 
@@ -92,10 +100,27 @@ def mime_lite(
         shuffle=shuffle,
         client_weighting=client_weighting,
         aggregator=aggregator,
+        local=local,
         client_step=client_step,
         server_step=server_step,
-        initialize=lambda weights, population: {"optimizer": base.initialize(weights)},
+        initialize=lambda weights, population: {
+            "optimizer": base.initialize(without(weights, local))
+        },
         shared=lambda state: state["optimizer"],
         upload_like=(lambda trainable: (trainable, trainable)) if together else None,
     )
     return compose(broadcaster, work, aggregator, server_optimizer, settings=settings)
+
+
+def _beside(
+    base: optax.GradientTransformation, shared: Callable[[Any], Any]
+) -> optax.GradientTransformation:
+    """`base` with a pair of states: one for the shared weights, and one for the rest."""
+
+    def update(gradient: Any, states: Any, params: Any = None) -> tuple[Any, Any]:
+        changes, first = base.update(shared(gradient), states[0], shared(params))
+        rest, second = base.update(gradient, states[1], params)
+        both = jax.tree.map(lambda own, x: own if x is None else x, rest, changes)
+        return both, (first, second)
+
+    return optax.GradientTransformation(lambda w: (base.init(shared(w)), base.init(w)), update)

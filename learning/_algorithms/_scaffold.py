@@ -1,6 +1,7 @@
 """SCAFFOLD."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -23,6 +24,7 @@ from .._round import (
     with_penalty,
 )
 from ..models._model import Model, ModelWeights
+from ..models._paths import without
 
 
 def scaffold(
@@ -39,6 +41,7 @@ def scaffold(
     client_weighting: Literal["examples", "uniform"] | None = None,
     broadcaster: Broadcaster | None = None,
     example_privacy: DPSGD | None = None,
+    local: str | Sequence[str] | Callable[[str], bool] | None = None,
 ) -> LearningProcess:
     """SCAFFOLD (Karimireddy et al., 2020): control variates cancel the clients' drift.
 
@@ -51,7 +54,7 @@ def scaffold(
     Other arguments are `fed_avg`'s. Variates go around the aggregator, so a private one is refused.
 
     The variates are a table by client. To run rounds by hand, first size it:
-    `process = scaffold(...).for_population(train.num_clients)`.
+    `process = scaffold(...).for_population(train)`.
     """
     settings = {"algorithm": "scaffold", **locals()}
     if variate_weighting not in ("examples", "uniform"):
@@ -70,11 +73,11 @@ def scaffold(
 
         def tilt(trainable: Any) -> Array:
             """Its gradient is the correction."""
-            drift = optax.tree.sub(trainable, client.weights.trainable)
+            drift = without(optax.tree.sub(trainable, client.weights.trainable), local)
             return optax.tree.sum(optax.tree.mul(correction, drift)).real
 
         trained = client.train(optax.chain(_SUM_GRADIENTS, with_penalty(client_optimizer, tilt)))
-        total, steps = trained.optimizer_state[0], trained.steps
+        total, steps = without(trained.optimizer_state[0], local), trained.steps
         new = OrderedDict(
             variate=jax.tree.map(lambda x: x / jnp.maximum(steps, 1), total),
             weight=jnp.float32(
@@ -96,12 +99,13 @@ def scaffold(
         shuffle=shuffle,
         client_weighting=client_weighting,
         aggregator=aggregator,
+        local=local,
         example_privacy=example_privacy,
         client_step=client_step,
         server_step=server_step,
-        initialize=_first_server_state,
+        initialize=lambda weights, size: _first_server_state(without(weights, local), size),
         initialize_client=lambda weights: OrderedDict(
-            variate=_zeros(weights.trainable), weight=jnp.float32(0)
+            variate=_zeros(without(weights.trainable, local)), weight=jnp.float32(0)
         ),
         shared=lambda state: state["variates"]["mean"],
     )

@@ -1,9 +1,10 @@
 """Evaluating a model on a data set: pooled, by client, and after fine-tuning."""
 
-from ._client_metrics import ClientMetrics, direction
+from .._scores._client_metrics import ClientMetrics, direction
 from ._data_checks import check_eval_data, check_training_data
 from ._evaluate import Pieces, evaluate, evaluate_clients, evaluator, pool, pooled_evaluation
 from ._personalization import Personalization, evaluate_personalization
+from ._states import state_evaluator
 
 __all__ = [
     "ClientMetrics",
@@ -18,4 +19,5 @@ __all__ = [
     "evaluator",
     "pool",
     "pooled_evaluation",
+    "state_evaluator",
 ]

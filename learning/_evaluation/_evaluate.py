@@ -1,10 +1,9 @@
 """Evaluation of a model on a data set: pooled over all the examples, or by client."""
 
 import dataclasses
-import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,22 +14,18 @@ from jax import Array
 import fedjax_core as fc
 from fedjax_core._util._checks import MAX_SEED, check_instance, check_integer
 from fedjax_core._util._tracebacks import user_frames
-from fedjax_core._xla._digest import digest
-from fedjax_core._xla._jaxprs import Traced, trace
-from fedjax_core._xla._masking import short_batches
 
 from .._round import Broadcaster
-from .._round._metrics import Sums, add_sums, batch_sums, ratios
+from .._scores._client_metrics import ClientMetrics, gather, on_host
+from .._scores._sums import Sums, ratios
+from .._scores._traced import TracedModel, batch_size_for, first_alike, server_key, short_sizes
 from ..data import FederatedDataset
 from ..data._dataset import from_contents
-from ..models._model import Model, ModelWeights, abstract_inputs, as_weights
-from ._client_metrics import ClientMetrics, gather, on_host
+from ..models._model import Model, ModelWeights, as_weights
 
 Data = FederatedDataset | Mapping[str, Any]
 Metrics = OrderedDict[str, Any]
 
-_MAX_BATCH = 256
-_MAX_SHORT_SIZES = 32
 _PIECE_ROWS = 2048
 
 # So that evaluating a data set again does not send it to the device again.
@@ -143,6 +138,10 @@ class Pieces:
         """A cohort of the right type."""
         return self._resident[0] if self._resident else self._cut.cohort([], capacity=1)
 
+    def traced(self, model: Model, cohort: fc.ClientValues) -> TracedModel:
+        sizes = short_sizes(self.data, self.batch_size)
+        return TracedModel(model, fc.type_of(cohort), self.batch_size, sizes)
+
     def map(self, function: Callable[[fc.ClientValues], Any]) -> Iterator[Any]:
         """`function` of each cohort of pieces, in order."""
         if self._resident:
@@ -165,49 +164,6 @@ def _cut(
     return known[rows]
 
 
-def batch_size_for(data: FederatedDataset, asked: int | None, model: Model | None = None) -> int:
-    if asked is None:
-        asked = min(_MAX_BATCH, 1 << (data.num_examples // data.num_clients).bit_length())
-        # Removing the padding takes one trace of the model for each size of a short batch.
-        removes_padding = model is not None and model._padding == "removed"
-        while removes_padding and len(_short_sizes(data, asked)) > _MAX_SHORT_SIZES:
-            asked //= 2
-    # Rows beyond the largest client could only be padding. A model may squeeze a lone row away.
-    return min(check_integer("batch_size", asked, 1), max(int(data.sizes.max()), 2))
-
-
-def _short_sizes(data: FederatedDataset, batch_size: int) -> frozenset[int]:
-    """The sizes of the clients' last batches."""
-    return frozenset(np.unique(data.sizes % batch_size).tolist())
-
-
-class TracedModel:
-    """A model's evaluation of one batch, as its code is now. Later changes do not affect it."""
-
-    def __init__(
-        self, model: Model, data: FederatedDataset, cohort: fc.ClientValues, batch_size: int
-    ) -> None:
-        def measure(weights: ModelWeights, rows: Any, mask: Array, key: Array) -> Sums:
-            return batch_sums(model._apply(weights, rows, mask, key, training=False), mask)
-
-        self._batch_size = batch_size
-        self.inputs = abstract_inputs(model._shapes, fc.type_of(cohort), batch_size)
-        with short_batches(_short_sizes(data, batch_size)):
-            self.traced = trace(measure, *self.inputs)
-        self.weights_type = fc.at_server(fc.type_of(self.inputs[0]))
-
-    def client_sums(self, weights: ModelWeights, data: fc.Sequence, key: Array) -> Sums:
-        """A local function: the sums over one client's examples."""
-
-        def step(sums: Sums, batch: Any) -> Sums:
-            batch_key = jax.random.fold_in(key, sums["num_batches"])
-            return add_sums(sums, self.traced(weights, *batch, batch_key))
-
-        zeros = jax.tree.map(jnp.zeros_like, self.traced.results)
-        sums = data.batch(self._batch_size).reduce(zeros, step)
-        return OrderedDict((name, x) for name, x in sums.items() if name != "num_batches")
-
-
 def _evaluation_of(
     build: Callable[[TracedModel, Broadcaster | None], fc.Computation],
     model: Model,
@@ -219,38 +175,11 @@ def _evaluation_of(
     A cache by the model object would go stale when a function that the model calls is redefined.
     """
     cohort = pieces.example()
-    now = TracedModel(model, pieces.data, cohort, pieces.batch_size)
-    computation, identity = build(now, broadcaster), _identity(now.traced, now.inputs)
-    if broadcaster is not None and identity is not None:
-        inputs = now.inputs[0], cohort, np.uint32(0)
-        computation = computation.specialize(*inputs)
-        with fc.Executor(chunk_size=1, devices=1):
-            identity = _identity(trace(computation, *inputs), inputs)
-    if identity is None:
-        return computation
-    return _first_alike(_Candidate((build, identity), computation))
-
-
-def _identity(traced: Traced, inputs: Any) -> Hashable | None:
-    """Equal for two traces that compute the same. It is `None` where a digest cannot tell."""
-    if any(isinstance(x, jax.core.Tracer) for x in traced.captured):
-        return None
-    leaves, tree = jax.tree.flatten((inputs, traced.results))
-    found = digest(traced.closed)
-    return None if found.calls_python else (found.digest, tree, *map(jax.typeof, leaves))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Candidate:
-    """A computation that is compared by its identity."""
-
-    identity: Hashable
-    computation: fc.Computation = dataclasses.field(compare=False)
-
-
-@functools.lru_cache(maxsize=8)
-def _first_alike(candidate: _Candidate) -> fc.Computation:
-    return candidate.computation
+    now = pieces.traced(model, cohort)
+    computation = build(now, broadcaster)
+    if broadcaster is None:
+        return first_alike(computation, now.inputs, now.traced, build)
+    return first_alike(computation, (now.inputs[0], cohort, np.uint32(0)))
 
 
 def _pooled(model: TracedModel, broadcaster: Broadcaster | None) -> fc.Computation:
@@ -289,10 +218,6 @@ def _sums_at_clients(
     return sums, sent.measurements
 
 
-def server_key(seed: fc.Value) -> fc.Value:
-    return fc.federated_map(lambda seed: jax.random.key(seed, impl="threefry2x32"), seed)
-
-
 def _with_broadcaster(metrics: Metrics, measured: Any) -> Metrics:
     return OrderedDict(metrics, broadcaster=measured)
 
@@ -301,8 +226,7 @@ def pooled_evaluation(model: Model, pieces: Pieces) -> Callable[..., Any]:
     """From weights, a cohort and a seed to that cohort's metrics and sums, for use in a trace."""
 
     def evaluation(weights: ModelWeights, cohort: fc.ClientValues, seed: Array) -> Any:
-        traced = TracedModel(model, pieces.data, cohort, pieces.batch_size)
-        return _pooled(traced, None)(weights, cohort, seed)
+        return _pooled(pieces.traced(model, cohort), None)(weights, cohort, seed)
 
     return evaluation
 

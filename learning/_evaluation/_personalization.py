@@ -16,10 +16,11 @@ from fedjax_core._util._tracebacks import user_frames
 from fedjax_core._util._trees import all_finite
 
 from .._round import Client
+from .._scores._client_metrics import ClientMetrics, gather, on_host
+from .._scores._traced import TracedModel, batch_size_for, server_key, short_sizes
 from ..data import FederatedDataset, split_examples
 from ..models._model import Model, ModelWeights, as_weights
-from ._client_metrics import ClientMetrics, gather, on_host
-from ._evaluate import TracedModel, batch_size_for, checked_seed, server_key
+from ._evaluate import checked_seed
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -81,9 +82,8 @@ def evaluate_personalization(
         local_steps=local_steps,
         shuffle=shuffle,
     )
-    traced = TracedModel(
-        model, test, test.cohort([], capacity=1), batch_size_for(test, None, model)
-    )
+    rows, test_type = batch_size_for(test, None, model), fc.type_of(test.cohort([], capacity=1))
+    traced = TracedModel(model, test_type, rows, short_sizes(test, rows))
     measure = traced.client_sums
 
     def fine_tune(start: ModelWeights, train: fc.Sequence, test: fc.Sequence, key: Array) -> Any:

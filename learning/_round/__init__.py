@@ -1,10 +1,12 @@
 """One round of learning: its parts, how `compose` joins them, and local training."""
 
+from ._asynchrony import asynchronous_broadcaster
 from ._client import Client, Trained
 from ._compose import LearningProcess, compose
 from ._local_training import local_training
 from ._optimizers import (
     by_round,
+    proximal,
     server_adagrad,
     server_adam,
     server_momentum,
@@ -31,10 +33,12 @@ __all__ = [
     "LearningProcess",
     "Server",
     "Trained",
+    "asynchronous_broadcaster",
     "by_round",
     "compose",
     "local_training",
     "optimizer_finalizer",
+    "proximal",
     "quantizing_broadcaster",
     "server_adagrad",
     "server_adam",

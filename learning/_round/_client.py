@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,14 @@ from fedjax_core._util._trees import cast_like, is_key, wide_zeros
 from fedjax_core._xla._jaxprs import trace
 from fedjax_core._xla._traces import inputs_unchanged
 
+from .._scores._sums import Sums, add_sums, batch_sums
 from ..models._model import Model, ModelWeights, as_output
-from ._extras import only, with_changes
-from ._metrics import Sums, add_sums, batch_sums
+from ..models._paths import completed, excluding, including
+from ._extras import changed_leaves, with_changes
 from ._optimizers import at_round
+from ._sparse import on_rows
 from ._steps import Loss, initial_state, take_step
+from ._timing import steps_done
 
 
 class _Carry(NamedTuple):
@@ -56,6 +59,7 @@ class Trained:
     _has_extras: bool  # Whether training changes any non-trainable state.
     _sums: Sums
     _examples: Array
+    _local: frozenset[str]
     _update: Any = None
     _weight: Any = None
     _direct: Any = None
@@ -63,10 +67,14 @@ class Trained:
 
     @property
     def update(self) -> Any:
-        """What the aggregator gets. After `Client.train` it is `start - end`."""
+        """What the aggregator gets. After `Client.train` it is `start - end`.
+
+        It has `None` in the places of weights that stay on the client.
+        """
         if self._update is not None:
             return self._update
-        return jax.tree.map(jnp.subtract, self._start.trainable, self.weights.trainable)
+        change = jax.tree.map(jnp.subtract, self._start.trainable, self.weights.trainable)
+        return excluding(change, self._local)
 
     @property
     def steps(self) -> Array:
@@ -113,11 +121,15 @@ class Client:
 
     Attributes:
       model: What is trained.
-      weights: The `ModelWeights` that the client received, from which it trains.
+      weights: The `ModelWeights` that the client received, with its own `local` ones among them.
+        It trains from these.
       data: Its examples, as a `fc.Sequence`.
       key: Follows from the seed, the round and the client's id. `train` and `gradient` use it up,
         so split it if you call more than one of them, or draw from it yourself.
-      round: The number of the round, from 0.
+      round: The number of the round in which it started, from 0.
+      age: The server's steps since then, which are 0 unless the algorithm is asynchronous.
+      progress: If stragglers send partial work, the share of its steps that it has time for. Each
+        of `train`, `gradient` and `sum` stops there.
       shared: What the server shares of its own state.
       state: What this client kept when it last took part.
       batch_size: As for `local_training`, as are `epochs`, `local_steps` and `shuffle`.
@@ -129,12 +141,16 @@ class Client:
     key: Any
     _: dataclasses.KW_ONLY
     round: Array | int = 0
+    age: Array | int = 0
+    progress: Array | None = None
     shared: Any = None
     state: Any = None
     batch_size: int = 20
     epochs: int = 1
     local_steps: int | None = None
     shuffle: bool = True
+    _local: frozenset[str] = frozenset()
+    _rows: Any = None  # By path, the indices of the rows that it has of each sparse table.
     _differentiate: Callable[..., Any] = dataclasses.field(default_factory=_new_differentiator)
 
     def __post_init__(self) -> None:
@@ -159,6 +175,8 @@ class Client:
         *,
         gradient: Callable[[Any, Any, Any, Array, Array], Any] | None = None,
         fixed_state: Any = None,
+        only: Literal["local", "shared"] | None = None,
+        epochs: int | None = None,
     ) -> Trained:
         """Starts `optimizer` afresh, and steps on the mean loss of each batch.
 
@@ -170,9 +188,29 @@ class Client:
           gradient: `gradient(plain, trainable, batch, mask, key)` gives the gradient to step on, in
             place of `plain`, which is that of the loss. `key` is the one that the model got.
           fixed_state: A state of `optimizer`, from which every step starts. Only its keys advance.
+          only: Trains only the `"local"` weights, or only the `"shared"` ones. The optimizer then
+            sees `None` in the places of the others.
+          epochs: In place of the client's own. With `local_steps`, an epoch is so many steps.
         """
+        if epochs is not None:
+            steps = self.local_steps and self.local_steps * check_integer("epochs", epochs, 1)
+            longer = self.replace(local_steps=steps) if steps else self.replace(epochs=epochs)
+            return Client.train(
+                longer, optimizer, gradient=gradient, fixed_state=fixed_state, only=only
+            )
         check_optimizer("optimizer", optimizer)
-        start = self.weights.trainable
+        if gradient is not None:
+            self._refuse_sparse("a `gradient=` function")
+        if only not in ("local", "shared", None):
+            raise ValueError(f"`only` must be 'local', 'shared' or None, but got {only!r}.")
+
+        def part(tree: Any) -> Any:
+            if only is None:
+                return tree
+            return (including if only == "local" else excluding)(tree, self._local)
+
+        if not jax.tree.leaves(start := part(self.weights.trainable)):
+            raise ValueError(f"The model has no {only} weights to train. Check `local`.")
         first = initial_state(optimizer, start) if fixed_state is None else fixed_state
         first = at_round(first, self.round)
         if any(map(is_key, jax.tree.leaves(first))):
@@ -189,8 +227,8 @@ class Client:
         def advance(trainable: Any, state: Any, batch: _Batch) -> tuple[Any, Any]:
             used = batch.gradient
             if gradient is not None:
-                used = gradient(used, trainable, *batch.inputs)
-            trainable, state = take_step(optimizer, used, whole(state), trainable, batch.loss)
+                used = gradient(used, self._with_rest(trainable), *batch.inputs)
+            trainable, state = take_step(optimizer, part(used), whole(state), trainable, batch.loss)
             return trainable, carried(state)
 
         end = self._loop(advance, start, carried(first))
@@ -206,7 +244,7 @@ class Client:
         end = self._loop(advance, None, wide_zeros(self.weights.trainable))
         count = jnp.maximum(end.sums["num_examples"], 1)
         mean = jax.tree.map(lambda total: total / count, end.state)
-        return self._trained(end, None).send(cast_like(mean, self.weights.trainable))
+        return self._sending_gradient(end, mean)
 
     def sum(self, function: Callable[[Any, Array], tuple[Any, Any]]) -> Trained:
         """Takes no gradient. The update is a sum over the batches.
@@ -214,6 +252,7 @@ class Client:
         `function(batch, mask)` gives a pair: what to add, leaving out the rows whose mask is false,
         and the batch's losses or `ModelOutput`, for the metrics.
         """
+        self._refuse_sparse("`client.sum`")
 
         def measure(masked: tuple[Any, Array]) -> tuple[Any, Sums]:
             terms, output = function(*masked)
@@ -229,36 +268,43 @@ class Client:
         batches = (self.data.shuffle(key) if self.shuffle else self.data).batch(size)
         passes = self.local_steps or self.epochs
         batches = batches.repeat(passes) if passes > 1 else batches
-        return batches if self.local_steps is None else batches.take(self.local_steps)
+        batches = batches if self.local_steps is None else batches.take(self.local_steps)
+        if self.progress is None:
+            return batches
+        return batches.take(steps_done(batches.length, self.progress))
 
     def _loop(
         self, advance: Callable[[Any, Any, _Batch], tuple[Any, Any]], trainable: Any, state: Any
     ) -> _Carry:
         """Does `trainable, state = advance(trainable, state, batch)` for each batch."""
         shuffle_key, model_key = jax.random.split(self.key)
-        batches, model = self._batches(shuffle_key), self.model
+        batches = self._batches(shuffle_key)
+        model = self.model if self._rows is None else on_rows(self.model, self._rows)
 
         def step(carry: _Carry, masked: tuple[Any, Array]) -> _Carry:
             weights = self._weights_in(carry)
             inputs = *masked, jax.random.fold_in(model_key, carry.sums["num_batches"])
             (value, (non_trainable, sums)), gradient = self._differentiate(model, weights, *inputs)
-            loss = Loss(value, lambda w: _mean_loss(w, weights.non_trainable, model, *inputs)[0])
-            batch = _Batch(inputs, sums["num_examples"], gradient, loss)
+
+            def loss(part: Any) -> Array:
+                return _mean_loss(self._with_rest(part), weights.non_trainable, model, *inputs)[0]
+
+            batch = _Batch(inputs, sums["num_examples"], gradient, Loss(value, loss))
             trainable, state = advance(carry.trainable, carry.state, batch)
-            changed = only(non_trainable, changes)
+            changed = changed_leaves(non_trainable, changes)
             return _Carry(trainable, changed, state, add_sums(carry.sums, sums))
 
-        changes, sums = self._probe(*batches.element_spec)
-        non_trainable = only(self.weights.non_trainable, changes)
+        changes, sums = self._probe(model, *batches.element_spec)
+        non_trainable = changed_leaves(self.weights.non_trainable, changes)
         zeros = jax.tree.map(jnp.zeros_like, sums)
         return batches.reduce(_Carry(trainable, non_trainable, state, zeros), step)
 
-    def _probe(self, batch: Any, mask: Any) -> tuple[list[bool], Sums]:
+    def _probe(self, model: Model, batch: Any, mask: Any) -> tuple[list[bool], Sums]:
         """Whether a step changes each non-trainable leaf, and the shapes of its sums."""
 
         def measure(non_trainable: Any, *inputs: Any) -> Any:
             weights = ModelWeights(self.weights.trainable, non_trainable)
-            return self._differentiate(self.model, weights, *inputs)[0][1]
+            return self._differentiate(model, weights, *inputs)[0][1]
 
         traced = trace(measure, self.weights.non_trainable, batch, mask, self.key)
         new, sums = traced.results
@@ -274,19 +320,35 @@ class Client:
         return [source != i for i, source in enumerate(sources)], sums
 
     def _weights_in(self, carry: _Carry) -> ModelWeights:
-        trainable, non_trainable = self.weights
-        return ModelWeights(
-            _latest(trainable, carry.trainable), with_changes(non_trainable, carry.non_trainable)
-        )
+        non_trainable = with_changes(self.weights.non_trainable, carry.non_trainable)
+        return ModelWeights(self._with_rest(carry.trainable), non_trainable)
+
+    def _with_rest(self, trainable: Any) -> Any:
+        return completed(trainable, self.weights.trainable)
+
+    def _refuse_sparse(self, reader: str) -> None:
+        if self._rows is not None:
+            raise ValueError(
+                f"With `sparse` a client has only some rows of a table, so {reader} would look up "
+                "the wrong ones. Put that term into the model's loss, or leave `sparse` out."
+            )
+
+    def _sending_gradient(self, end: _Carry, gradient: Any) -> Trained:
+        gradient = cast_like(gradient, self.weights.trainable)
+        return self._trained(end, None).send(excluding(gradient, self._local))
 
     def _trained(self, end: _Carry, optimizer_state: Any) -> Trained:
+        examples = end.sums["num_examples"] if self.local_steps is None else self.data.length
+        if self.progress is not None:  # As in FedProx, a straggler keeps its whole weight.
+            examples = self.data.length * self.epochs
         return Trained(
             self._weights_in(end),
             optimizer_state,
             _start=self.weights,
             _has_extras=end.non_trainable is not None,
             _sums=end.sums,
-            _examples=end.sums["num_examples"] if self.local_steps is None else self.data.length,
+            _local=self._local,
+            _examples=examples,
         )
 
 

@@ -15,11 +15,17 @@ import fedjax_core as fc
 from fedjax_core._util._checks import MAX_SEED, check_instance, check_integer
 from fedjax_core._util._sharing import share
 from fedjax_core._util._tracebacks import user_frames
+from fedjax_core._util._trees import any_key, is_key
 from fedjax_core.aggregators import AggregationFactory, MeanFactory
 
+from .._scores._client_metrics import ClientMetrics
+from ..data import FederatedDataset
 from ..models._model import Model, ModelVersions, ModelWeights, as_weights
 from ._parts import Broadcaster, ClientWork, Finalizer, optimizer_finalizer
+from ._population import id_words, rows_of
 from ._round import Parts, build_round, refuse_weights, upload_type
+from ._scoring import client_scorer
+from ._sparse import is_averaged, row_bits
 
 _MOST_ARRAYS = 40
 _LEFT = 'style="text-align:left;vertical-align:top;padding-right:1em"'
@@ -29,13 +35,21 @@ class LearningProcess:
     """A federated algorithm, as `compose` makes it."""
 
     def __init__(
-        self, parts: Parts, settings: Mapping[str, Any] | None, population: int | None = None
+        self,
+        parts: Parts,
+        settings: Mapping[str, Any] | None,
+        population: int | None = None,
+        _owners: Any = None,
     ) -> None:
         self._parts, self._settings, self._population = parts, settings, population
+        self._owners = _owners
         is_complete = population is not None or not self.needs_population
         self._copy: LearningProcess | None = None
         self._versions = ModelVersions(self.model)
-        self._computations = build_round(parts, population, self._versions) if is_complete else None
+        self._computations = self._build() if is_complete else None
+
+    def _build(self) -> tuple[fc.Computation, fc.Computation]:
+        return build_round(self._parts, self._population, self._owners, self._versions)
 
     @property
     def model(self) -> Model:
@@ -50,7 +64,14 @@ class LearningProcess:
     @property
     def upload_type(self) -> fc.Type:
         """The type of what one client gives the aggregator."""
-        return upload_type(self._parts.client_work)
+        return upload_type(self._parts)
+
+    @property
+    def upload_bits(self) -> int:
+        """The bits of one client's update, as the aggregator counts them, with any sparse rows."""
+        tables = self._parts.client_work.sparse if is_averaged(self.aggregator) else None
+        rows = row_bits(self.model, tables) if tables else 0
+        return self.aggregator.upload_bits(self.upload_type) + rows
 
     @property
     def settings(self) -> Mapping[str, Any] | None:
@@ -67,28 +88,45 @@ class LearningProcess:
         """Whether it keeps a table by client, so that it needs `for_population`."""
         return self._parts.client_work.needs_population or self.aggregator.needs_population
 
-    def for_population(self, num_clients: int) -> "LearningProcess":
-        """This process, with its tables by client sized for `num_clients`. `simulate` calls it.
+    @property
+    def is_personalized(self) -> bool:
+        """Whether each client has weights of its own, which `evaluate_clients` scores."""
+        return self._parts.client_work.personalize is not None
 
-        If a function that the model calls has been redefined, the round is traced anew.
+    def for_population(self, num_clients: int | FederatedDataset) -> "LearningProcess":
+        """This process, with its tables by client sized for a population. `simulate` calls it.
+
+        Give the training set, or the number of clients if their ids are 0, 1, 2 and so on. If a
+        function that the model calls has been redefined, the round is traced anew.
         """
-        num_clients = check_integer("num_clients", num_clients, 1)
+        ids = num_clients.client_ids if isinstance(num_clients, FederatedDataset) else None
+        num_clients = check_integer("num_clients", num_clients if ids is None else len(ids), 1)
+        owners = None
+        if self._parts.client_work.keeps_weights:
+            owners = id_words(np.arange(num_clients) if ids is None else ids)
+        return self._sized(num_clients, owners)
+
+    def _sized(self, num_clients: int, owners: Any) -> "LearningProcess":
+        def fits(process: LearningProcess) -> bool:
+            return num_clients == process._population and np.array_equal(owners, process._owners)
+
         self.aggregator.check_population(num_clients)
         if self._versions.forget_if_changed():
-            self._computations = build_round(self._parts, self._population, self._versions)
-        if not self.needs_population or num_clients == self._population:
+            self._computations = self._build()
+        if not self.needs_population or fits(self):
             return self
         # The copy is kept, so that a second run compiles nothing, or notices a redefinition.
-        if self._copy is None or self._copy._population != num_clients:
-            self._copy = LearningProcess(self._parts, self._settings, num_clients)
-        return self._copy.for_population(num_clients)
+        if self._copy is None or not fits(self._copy):
+            self._copy = LearningProcess(self._parts, self._settings, num_clients, owners)
+        return self._copy._sized(num_clients, owners)
 
     def _built(self) -> tuple[fc.Computation, fc.Computation]:
         if self._computations is None:
             part = self.aggregator if self.aggregator.needs_population else "This algorithm"
+            given = "train" if self._parts.client_work.keeps_weights else "train.num_clients"
             raise ValueError(
                 f"{part} keeps a table by client, so it needs the size of the population. "
-                "Use process = process.for_population(train.num_clients)."
+                f"Use process = process.for_population({given})."
             )
         return self._computations
 
@@ -101,9 +139,45 @@ class LearningProcess:
         jax.tree.map(share, self.get_model_weights(state).non_trainable)
         return state
 
-    def get_model_weights(self, state: Any) -> ModelWeights:
-        """The server's model."""
-        return state["model_weights"]
+    def get_model_weights(self, state: Any, client: int | str | None = None) -> ModelWeights:
+        """The server's model, or the weights of the client with this id.
+
+        The server's copy of weights that are `local` stays as it was at the start.
+        """
+        work, weights = self._parts.client_work, state["model_weights"]
+        if client is None or work.personalize is None:
+            return weights
+        if not work.keeps_weights:
+            raise ValueError(
+                "This algorithm's clients keep no weights, but make them from their examples. "
+                "Score them with `evaluate_clients`."
+            )
+        if isinstance(client, bool) or not isinstance(client, int | str | np.integer):
+            raise TypeError(f"`client` must be one client's id, but got {client!r}.")
+        if (row := rows_of([client], state["population"]["ids"])[0]) < 0:
+            raise ValueError(
+                f"No training client has the id {client!r}. If you run the rounds by hand, give "
+                "the process the ids, with for_population(train)."
+            )
+        kept = jax.tree.map(lambda column: column[row], self.get_client_states(state))
+        return work.personalize(weights, kept, None, any_key())[0]
+
+    @user_frames
+    def evaluate_clients(
+        self,
+        state: Any,
+        data: FederatedDataset,
+        *,
+        batch_size: int | None = None,
+        seed: int = 0,
+        higher_is_better: Mapping[str, bool] | None = None,
+    ) -> ClientMetrics:
+        """As `learning.evaluate_clients`, but each client is scored with its own weights.
+
+        If clients keep weights, those of `data` are matched with the training clients by id.
+        """
+        work = self._parts.client_work
+        return client_scorer(work, data, batch_size, seed, higher_is_better)(state)
 
     def get_client_states(self, state: Any) -> Any:
         """What each client keeps between rounds, with one row for each of `train.client_ids`."""
@@ -116,12 +190,26 @@ class LearningProcess:
         return work["clients"]
 
     def set_model_weights(self, state: Any, weights: Any) -> OrderedDict[str, Any]:
-        """A copy of `state` with these `ModelWeights`, or these trainable parameters."""
+        """A copy of `state` with these `ModelWeights`, or these trainable parameters.
+
+        The own weights of clients that have not yet trained start from them too.
+        """
         if not isinstance(weights, ModelWeights):
             weights = self.get_model_weights(state)._replace(trainable=weights)
         like = fc.type_of(self.get_model_weights(state))
         checked = fc.local_computation(lambda weights: weights, like)(weights)
-        return OrderedDict(state, model_weights=checked)
+        state, work = OrderedDict(state, model_weights=checked), self._parts.client_work
+        if not work.keeps_weights:
+            return state
+        has_trained = state["population"]["has_trained"]
+
+        def restarted(old: Any, new: Any) -> Any:
+            kept = jnp.expand_dims(has_trained, range(1, old.ndim))
+            return old if is_key(old) else jnp.where(kept, old, new)
+
+        fresh = work.initialize(checked, len(has_trained))["clients"]
+        table = jax.tree.map(restarted, self.get_client_states(state), fresh)
+        return OrderedDict(state, client_work=OrderedDict(state["client_work"], clients=table))
 
     def __repr__(self) -> str:
         return f"LearningProcess(aggregator={self.aggregator!r})"
@@ -129,7 +217,7 @@ class LearningProcess:
     def _repr_html_(self) -> str:
         """It is described from its types, and nothing is run."""
         weights, upload = as_weights(self.model._shapes), self.upload_type
-        bits, streams = self.aggregator.upload_bits(upload), self.aggregator.streams(upload)
+        bits, streams = self.upload_bits, self.aggregator.streams(upload)
         rows = {"Trainable": _arrays(weights.trainable)}
         if jax.tree.leaves(weights.non_trainable):
             rows["Not trainable"] = _arrays(weights.non_trainable)
@@ -177,6 +265,11 @@ def compose(
         finalizer = optimizer_finalizer(optax.sgd(1.0) if finalizer is None else finalizer)
     if aggregator.is_private:
         refuse_weights(aggregator)
+    if client_work.sparse and broadcaster != Broadcaster():
+        raise ValueError(
+            "With `sparse`, clients select rows of the server's own weights, which would go "
+            "around the broadcaster. Leave one of the two out."
+        )
     parts = Parts(broadcaster, client_work, aggregator, finalizer)
     return LearningProcess(parts, None if settings is None else dict(settings))
 

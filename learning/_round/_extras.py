@@ -15,7 +15,7 @@ import fedjax_core as fc
 from fedjax_core._util._trees import is_key
 
 
-def only(non_trainable: Any, chosen: Sequence[bool]) -> Any:
+def changed_leaves(non_trainable: Any, chosen: Sequence[bool]) -> Any:
     """The chosen leaves, with `None` for the others. It is `None` if there are none."""
     if not any(chosen):
         return None

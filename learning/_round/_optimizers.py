@@ -139,6 +139,30 @@ def with_penalty(optimizer: Optimizer, penalty: Callable[[Any], Array]) -> Optim
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
+def proximal(optimizer: Optimizer, proximal_strength: Any) -> Callable[[Any], Optimizer]:
+    """A function from an anchor to the optimizer that also pulls the weights towards it.
+
+    The penalty is `proximal_strength / 2` times the squared distance, as for `with_penalty`. An
+    anchor is like the trainable weights, with `None` for any that are not pulled.
+    """
+    check_at_least_zero(proximal_strength=proximal_strength)
+
+    def pull(anchor: Array | None, w: Array) -> Array | None:
+        if anchor is None:
+            return None
+        drift = w.astype(anchor.dtype) - anchor  # The weights may be complex.
+        return jnp.sum(proximal_strength * (drift.real**2 + drift.imag**2)) / 2
+
+    def towards(anchor: Any) -> Optimizer:
+        def penalty(trainable: Any) -> Array:
+            terms = jax.tree.map(pull, anchor, trainable, is_leaf=lambda x: x is None)
+            return sum(jax.tree.leaves(terms), jnp.float32(0))
+
+        return with_penalty(optimizer, penalty)
+
+    return towards
+
+
 def server_momentum(learning_rate: Any, momentum: Any = 0.9) -> Optimizer:
     """FedAvgM: `m = momentum * m + update`, and a step of `learning_rate * m`.
 

@@ -101,15 +101,33 @@ class ClientWork:
       upload_like: From the trainable weights to a value with the shapes of what the aggregator
         gets, if that is not like them. The aggregator's state is made before any client has run.
       needs_population: Whether `initialize` also takes the number of clients, a Python int.
+      is_timed: Whether `next` can take what the simulated clock says. In an asynchronous run, or
+        one with partial work, `data` is then a tuple with the fields `data`, `age` and `progress`.
+      local: The paths of weights that stay on the clients. The broadcaster, the aggregator, the
+        finalizer, `server_step` and `upload_like` see `None` in their places.
+      sparse: As for `local_training`, which selects those tables' rows, so they are not broadcast.
+        With `local` or `sparse`, `next` also gets the server's whole weights, as a fourth argument.
+      personalize: A local function `(weights, client_state, examples, key)`, which gives the
+        weights and the examples that a client is scored with. If the work keeps a table, that is
+        the entry `clients` of its state.
     """
 
     model: Model
-    next: Callable[[fc.Value, fc.Value, fc.Value], Any]
+    next: Callable[..., Any]
     initialize: Callable[..., Any] = _no_state
     _: dataclasses.KW_ONLY
     server_step: Callable[[Server], tuple[Any, Any]] | None = None
     upload_like: Callable[[Any], Any] | None = None
     needs_population: bool = False
+    is_timed: bool = False
+    local: frozenset[str] = frozenset()
+    sparse: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    personalize: Callable[[ModelWeights, Any, Any, Array], tuple[ModelWeights, Any]] | None = None
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether a client's own weights follow from its row of a table."""
+        return self.personalize is not None and self.needs_population
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,15 +201,18 @@ def _plain_bits(type_: fc.Type) -> int:
 
 def stateful_client_work(
     model: Model,
-    next: Callable[[fc.Value, fc.Value, fc.Value, fc.Value], Any],
+    next: Callable[..., Any],
     initialize_client: Callable[[ModelWeights], Any],
     initialize: Callable[[ModelWeights, int], Any] = lambda weights, population: (),
+    *,
+    personalize: Callable[[ModelWeights, Any, Any, Array], tuple[ModelWeights, Any]] | None = None,
 ) -> ClientWork:
     """Client work in which each client gets back, by id, the state that it last returned.
 
     The states are a table in the process's state, which `get_client_states` reads. So the process
     needs `for_population`, which `simulate` calls, and which refuses a table that cannot fit.
-    A cohort that holds a client twice is refused, and no epsilon is reported for such work.
+    A cohort that holds a client twice is refused. Without `personalize`, the table counts as the
+    server's: its rows are counted as sent, and no epsilon is reported.
 
     Args:
       model: Gives the initial weights, and is what `simulate` evaluates.
@@ -201,19 +222,21 @@ def stateful_client_work(
         state. A key in it is replaced by one for each client.
       initialize: A local function from the initial `ModelWeights` and the number of clients, a
         Python int, to `state`, which is at the server.
+      personalize: As for `ClientWork`.
     """
     check_instance("model", model, Model)
+    is_local = personalize is not None
 
-    def next_fn(state: fc.Value, weights: fc.Value, data: fc.Value) -> Output:
-        own = fc.federated_gather(state.clients)
-        server, result, measurements = next(state.server, own, weights, data)
+    def next_fn(state: fc.Value, *inputs: fc.Value) -> Output:
+        own = fc.federated_gather(state.clients, local=is_local)
+        server, result, measurements = next(state.server, own, *inputs)
         if len(result) != 2:
             raise TypeError(
                 "The result of stateful client work must be a pair: the ClientResult, and the "
                 f"client's new state. Got {len(result)} items."
             )
         sent, own = result
-        table = fc.federated_scatter(state.clients, own)
+        table = fc.federated_scatter(state.clients, own, local=is_local)
         return Output(OrderedDict(server=server, clients=table), sent, measurements)
 
     def first_state(weights: ModelWeights, population: int) -> Any:
@@ -222,7 +245,7 @@ def stateful_client_work(
         table = jax.tree.map(lambda x: jnp.broadcast_to(x, (population, *x.shape)), row)
         return OrderedDict(server=initialize(weights, population), clients=table)
 
-    return ClientWork(model, next_fn, first_state, needs_population=True)
+    return ClientWork(model, next_fn, first_state, needs_population=True, personalize=personalize)
 
 
 def _check_table_fits(row: Any, population: int) -> None:
@@ -233,6 +256,7 @@ def _check_table_fits(row: Any, population: int) -> None:
         raise ValueError(
             f"The clients' states need a table of {population * row_bytes / 1e9:,.1f} GB: "
             f"{population:,} clients, with {row_bytes:,} bytes each. A round holds it twice, and "
-            f"the device has {memory / 1e9:,.1f} GB. Use fewer clients, a smaller model, or an "
-            "algorithm whose clients keep no state, such as mime_lite."
+            f"the device has {memory / 1e9:,.1f} GB. Use fewer clients, a smaller model, fewer "
+            "`local` weights, or an algorithm whose clients keep no state, such as mime_lite or "
+            "fed_recon."
         )

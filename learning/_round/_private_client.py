@@ -16,16 +16,17 @@ from jax import Array
 
 import fedjax_core as fc
 from fedjax_core._util._checks import check_instance
-from fedjax_core._util._trees import cast_like, wide_zeros
+from fedjax_core._util._trees import wide_zeros
 from fedjax_core._xla._jaxprs import inputs_reaching, trace
 from fedjax_core._xla._loops import counted_loop, loop_style
 from fedjax_core._xla._per_example import current_trace
 from fedjax_core.aggregators.privacy import DPSGD
 
+from .._scores._sums import add_sums
 from ._client import Client, Trained, _Batch, _Carry
-from ._metrics import add_sums
 from ._private_gradient import private_gradient
 from ._steps import NeedsLoss
+from ._timing import steps_done
 
 # It keeps the secret keys apart from those that a `client_step` gets.
 _SECRET_DOMAIN = np.uint32(0xD95EC2E7)
@@ -154,7 +155,7 @@ class _PrivateClient(Client):
         optimizer: optax.GradientTransformation,
         *,
         gradient: Callable[..., Any] | None = None,
-        fixed_state: Any = None,
+        **options: Any,
     ) -> Trained:
         def checked(plain: Any, trainable: Any, batch: Any, mask: Array, key: Array) -> Any:
             assert gradient is not None
@@ -164,7 +165,7 @@ class _PrivateClient(Client):
             return hook(batch, mask)
 
         try:
-            return super().train(optimizer, gradient=gradient and checked, fixed_state=fixed_state)
+            return super().train(optimizer, gradient=gradient and checked, **options)
         except NeedsLoss:
             raise ValueError(
                 "This optimizer needs the loss, which has no noise, so it would undo "
@@ -177,8 +178,9 @@ class _PrivateClient(Client):
 
         # The batches count alike, since their sizes are secret.
         end = self._loop(advance, None, wide_zeros(self.weights.trainable))
-        mean = jax.tree.map(lambda total: total / self.local_steps, end.state)
-        return self._trained(end, None).send(cast_like(mean, self.weights.trainable))
+        steps = steps_done(self.local_steps, self.progress)
+        mean = jax.tree.map(lambda total: total / steps, end.state)
+        return self._sending_gradient(end, mean)
 
     def sum(self, function: Any) -> NoReturn:
         _refuse_reading("`client.sum`")
@@ -193,7 +195,7 @@ class _PrivateClient(Client):
         assert steps is not None
         data, secret = self.data._examples, record.key_for(self.batch_size, steps)
         noisy = private_gradient(record.privacy, self.model, self.weights, data, self.batch_size)
-        if any(self._probe(*data.batch(1).element_spec)[0]):
+        if any(self._probe(self.model, *data.batch(1).element_spec)[0]):
             raise ValueError(
                 "`example_privacy` protects only the gradients, but the model also changes its "
                 "non-trainable state, such as running statistics, which would hold the examples "
@@ -215,5 +217,6 @@ class _PrivateClient(Client):
         zeros = jax.tree.map(
             jnp.zeros_like, jax.eval_shape(noisy, self.weights, self.key, secret)[1]
         )
-        first, count = _Carry(trainable, None, state, zeros), jnp.where(data.length > 0, steps, 0)
+        first = _Carry(trainable, None, state, zeros)
+        count = jnp.where(data.length > 0, steps_done(steps, self.progress), 0)
         return counted_loop(count, steps, step, first, loop_style.value)

@@ -15,8 +15,8 @@ from fedjax_core._util._trees import any_key, cast_like, widen
 from fedjax_core._xla._per_example import factored, how_rows_mix
 from fedjax_core.aggregators.privacy import DPSGD, normal_noise
 
+from .._scores._sums import Sums, add_sums, batch_sums
 from ..models._model import Model, ModelWeights
-from ._metrics import Sums, add_sums, batch_sums
 from ._poisson import fold_poisson_batch
 
 # The most numbers that the gradients of the examples in hand may have.

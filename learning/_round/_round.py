@@ -13,9 +13,13 @@ from fedjax_core import aggregators
 from fedjax_core._util._trees import all_finite, select
 
 from ..models._model import ModelVersions, ModelWeights, as_weights
+from ..models._paths import completed, excluding
+from . import _sparse
+from ._asynchrony import AsynchronousBroadcaster
 from ._extras import holds_data, merge_extras
 from ._optimizers import at_round
-from ._parts import Broadcaster, ClientWork, Finalizer, Server
+from ._parts import Broadcaster, ClientWork, Finalizer, Output, Server
+from ._timing import Timed
 
 
 class Parts(NamedTuple):
@@ -26,11 +30,15 @@ class Parts(NamedTuple):
 
 
 def build_round(
-    parts: Parts, population: int | None, versions: ModelVersions
+    parts: Parts, population: int | None, owners: np.ndarray | None, versions: ModelVersions
 ) -> tuple[fc.Computation, fc.Computation]:
-    """The computations `initialize(seed)` and `next(state, cohort)`."""
+    """The computations `initialize(seed)` and `next(state, cohort)`.
+
+    `owners` are the clients' ids as words, if the clients keep weights of their own.
+    """
     broadcaster, client_work, aggregator, finalizer = parts
-    aggregation = _aggregation(aggregator, upload_type(client_work), population)
+    aggregation = _aggregation(aggregator, upload_type(parts), population)
+    local, unsent = client_work.local, client_work.local.union(client_work.sparse)
     is_private = aggregator.is_private or bool(aggregators.private_mechanisms(aggregation))
     if is_private:
         refuse_weights(aggregator)
@@ -49,23 +57,46 @@ def build_round(
         state = OrderedDict(
             round=fc.federated_value(np.int32(0), fc.SERVER),
             model_weights=weights,
-            broadcaster=fc.federated_map(broadcaster.initialize, weights),
+            broadcaster=fc.federated_map(broadcaster.initialize, _excluding(weights, unsent)),
             client_work=fc.federated_map(initial_work, weights),
             aggregator=aggregation.initialize(),
-            finalizer=fc.federated_map(finalizer.initialize, weights),
+            finalizer=fc.federated_map(finalizer.initialize, _excluding(weights, local)),
         )
+        if owners is not None:
+            known = OrderedDict(ids=owners, has_trained=np.zeros(len(owners), bool))
+            state["population"] = fc.federated_value(known, fc.SERVER)
         return fc.federated_map(fc.reseed, (state, seed))
 
-    @fc.federated_computation(initialize.type_signature.result, None)
+    def aggregate(state: Any, upload: fc.Value, weight: fc.Value) -> Any:
+        model = client_work.model
+        if not client_work.sparse:
+            return _aggregate(aggregation, state, upload, weight)
+        if not _sparse.is_averaged(aggregator):
+            dense = fc.federated_map(lambda x: _sparse.dense(model, x), (upload,))
+            return _aggregate(aggregation, state, dense, weight)
+        others = fc.federated_map(_sparse.without_rows, (upload,))
+        output = Output(*_aggregate(aggregation, state, others, weight))
+        counted = weight if aggregator.is_weighted else fc.federated_value(1.0, fc.CLIENTS)
+        return output._replace(result=_sparse.with_mean_rows(model, output.result, upload, counted))
+
+    # The state of an asynchronous algorithm grows with the versions of the model that are in use.
+    is_asynchronous = isinstance(broadcaster, AsynchronousBroadcaster)
+
+    @fc.federated_computation(None if is_asynchronous else initialize.type_signature.result, None)
     def run_round(state: fc.Value, cohort: fc.Value) -> tuple[fc.Value, fc.Value]:
-        _check_cohort(cohort)
+        timed = Timed.of(cohort, is_asynchronous)
+        _check_cohort(cohort := timed.data)
         versions.record(cohort.type_signature)
-        weights = state.model_weights
-        sent = broadcaster.next(state.broadcaster, weights)
-        worked = client_work.next(state.client_work, sent.result, cohort)
+        whole = state.model_weights
+        weights = _excluding(whole, local)
+        sent = broadcaster.next(
+            state.broadcaster, _excluding(whole, unsent), *[timed] * is_asynchronous
+        )
+        data: Any = timed if client_work.is_timed and not timed.is_plain else cohort
+        worked = client_work.next(state.client_work, sent.result, data, *[whole] * bool(unsent))
         upload, weight, extras = worked.result
         with_model = aggregators.ServerModel(*weights).put_in(state.aggregator)
-        aggregated = _aggregate(aggregation, with_model, upload, weight)
+        aggregated = aggregate(with_model, upload, weight)
 
         if is_private:
             _refuse_extras(extras)
@@ -99,6 +130,16 @@ def build_round(
             aggregator=aggregated.state,
             finalizer=finalizer_state,
         )
+        if local:
+            next_state["model_weights"] = fc.federated_map(
+                completed, (next_state["model_weights"], whole)
+            )
+        if owners is not None:
+            ids, has_trained = state.population
+            has_trained = fc.federated_scatter(
+                has_trained, fc.federated_value(True, fc.CLIENTS), local=True
+            )
+            next_state["population"] = OrderedDict(ids=ids, has_trained=has_trained)
         metrics = OrderedDict(
             train=worked.measurements,
             broadcaster=sent.measurements,
@@ -111,8 +152,13 @@ def build_round(
     return initialize, run_round
 
 
-def upload_type(work: ClientWork) -> fc.Type:
+def _excluding(weights: fc.Value, paths: frozenset[str]) -> fc.Value:
+    return fc.federated_map(lambda w: excluding(w, paths), (weights,)) if paths else weights
+
+
+def upload_type(parts: Parts) -> fc.Type:
     """The type of what each client gives the aggregator."""
+    work = parts.client_work
     shapes = work.model._shapes
     trainable = as_weights(shapes).trainable
     if not (leaves := jax.tree.leaves_with_path(trainable)):
@@ -124,7 +170,9 @@ def upload_type(work: ClientWork) -> fc.Type:
                 "no gradient. Return ModelWeights(trainable, non_trainable) from `init`, with "
                 "counters and keys in `non_trainable`."
             )
-    like = work.upload_like
+    like, trainable = work.upload_like, excluding(trainable, work.local)
+    if _sparse.is_averaged(parts.aggregator):
+        trainable = excluding(trainable, work.sparse)
     return fc.type_of(trainable if like is None else jax.eval_shape(like, trainable))
 
 

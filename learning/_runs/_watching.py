@@ -16,7 +16,7 @@ from fedjax_core._util._checks import check_at_least_zero, check_instance, check
 from fedjax_core._util._sharing import is_shared
 from fedjax_core._util._text import printable
 
-from .._evaluation import direction, evaluator
+from .._evaluation import direction, state_evaluator
 from ..data import FederatedDataset
 from ._history import Record, flatten, training_metric
 from ._samplers import CohortSource
@@ -55,6 +55,12 @@ def weights_of(process: Any, state: Any) -> Any:
     return process.get_model_weights(state) if hasattr(process, "get_model_weights") else state
 
 
+def best_part(process: Any, state: Any) -> Any:
+    """What `keep_best` keeps. The server's weights alone would lack the clients' own."""
+    is_personalized = getattr(process, "is_personalized", False)
+    return state if is_personalized else weights_of(process, state)
+
+
 def by_name(eval_data: EvalData | None) -> dict[str, Evaluated]:
     """The data sets and functions in `eval_data`. One that stands alone has the name ""."""
     if eval_data is None:
@@ -89,7 +95,7 @@ class Evaluation:
     def __init__(
         self, eval_data: EvalData, every: int | None, process: Any, source: CohortSource
     ) -> None:
-        self.named, self.every, self._process = by_name(eval_data), every, process
+        self.named, self.every = by_name(eval_data), every
         self._evaluators = {}
         for name, data in self.named.items():
             if not isinstance(data, FederatedDataset):
@@ -99,7 +105,9 @@ class Evaluation:
                     f"`{argument_name(name)}` is a data set, but the process has no model to "
                     "evaluate on it. Give a function of the state."
                 )
-            self._evaluators[name] = evaluator(process.model, data, None, source.seed)
+            self._evaluators[name] = state_evaluator(
+                process, data, source.data, source.seed, argument_name(name)
+            )
 
     def __call__(self, state: Any) -> Any:
         """The metrics, which the device may still be computing."""
@@ -108,7 +116,7 @@ class Evaluation:
         metrics = {}
         for name, given in self.named.items():
             if isinstance(given, FederatedDataset):
-                metrics[name] = self._evaluators[name](self._process.get_model_weights(state))
+                metrics[name] = self._evaluators[name](state)
                 continue
             metrics[name] = copy.copy(given(own))  # It may fill the same dict again.
             if metrics[name] is None:
@@ -216,7 +224,8 @@ class Best:
     Attributes:
       round: Its number.
       value: The metric in it.
-      weights: The `ModelWeights` after it, or the state of a process that has no model.
+      weights: The `ModelWeights` after it, or the whole state if the process has no model or is
+        personalized.
     """
 
     round: int

@@ -1,11 +1,9 @@
 """What the adapters share. Each turns a library's module into two flat dicts of named arrays."""
 
 import dataclasses
-import fnmatch
 import inspect
-import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -27,13 +25,11 @@ from ._model import (
     columns_of,
     warn_of_raw_bytes,
 )
+from ._paths import Names, Paths, as_names, chosen, path_name
 
 Arrays = dict[str, Array]
-Names = str | Sequence[str]
-Frozen = Names | Callable[[str], bool]
 BatchLoss = Callable[[Any, Any], Array | ModelOutput]
 
-_MOST_NAMES = 30
 _TRUE_IN_TRAINING = ("train", "training", "is_train", "is_training", "enable_dropout")
 _TRUE_IN_EVALUATION = ("deterministic", "inference", "use_running_average", "eval", "is_eval")
 
@@ -72,7 +68,7 @@ def adapt(
     library: Library,
     inputs: Names,
     loss: BatchLoss | None,
-    frozen: Frozen,
+    frozen: Paths,
     compute_dtype: DTypeLike | None,
 ) -> ModuleModel:
     if loss is not None and not callable(loss):
@@ -141,6 +137,7 @@ def adapt(
         _predict=lambda weights, *xs: forward(weights, list(xs), any_key(), training=False)[0],
         _ignored_labels=getattr(loss, "_ignored_labels", ()),
         _padding="removed",
+        _frozen=frozenset(fixed),
         _restore=lambda weights: library.restore(*jax.tree.map(jnp.asarray, separate(weights))),
         _is_outputs_first=library.is_outputs_first,
     )
@@ -156,32 +153,10 @@ def _classification(outputs: Any, batch: Any) -> ModelOutput:
     return ModelOutput(*cross_entropy(logits, *columns_of(batch, "y")))
 
 
-def chosen(names: Collection[str], patterns: Frozen, argument: str) -> set[str]:
-    """The names that a function accepts, or that match a pattern or lie below one that does."""
-    if callable(patterns):
-        return set(filter(patterns, names))
-    found: set[str] = set()
-    for pattern in as_names(patterns):
-        matches = fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}[/.]*")
-        if not matches:
-            listed = ", ".join(itertools.islice(names, _MOST_NAMES))
-            more = f", and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
-            raise ValueError(
-                f"`{argument}` has {pattern!r}, which matches no parameter. "
-                f"They are: {listed}{more}."
-            )
-        found.update(matches)
-    return found
-
-
-def as_names(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
 def by_path(tree: Any) -> Arrays:
     """The leaves in their order, under names such as `layers/0/kernel`."""
     leaves = jax.tree.leaves_with_path(tree)
-    named = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+    named = {path_name(path): x for path, x in leaves}
     if len(named) < len(leaves):
         raise ValueError("Two of the module's arrays have one path. Take `/` out of its names.")
     return named

@@ -14,10 +14,8 @@ from fedjax_core._util._trees import any_key
 from ._adapter import (
     Arrays,
     BatchLoss,
-    Frozen,
     Library,
     ModuleModel,
-    Names,
     adapt,
     by_path,
     call_maker,
@@ -26,6 +24,7 @@ from ._adapter import (
     parameter_names,
 )
 from ._losses import widened
+from ._paths import Names, Paths
 
 
 def from_equinox(
@@ -33,7 +32,7 @@ def from_equinox(
     *,
     inputs: Names = "x",
     loss: BatchLoss | None = None,
-    frozen: Frozen = (),
+    frozen: Paths = (),
     compute_dtype: DTypeLike | None = None,
 ) -> ModuleModel:
     """An Equinox module of one example as a model. Its inference mode is set as needed.

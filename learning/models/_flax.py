@@ -20,18 +20,16 @@ from fedjax_core._util._trees import any_key
 from ._adapter import (
     Arrays,
     BatchLoss,
-    Frozen,
     Library,
     ModuleModel,
-    Names,
     adapt,
-    as_names,
     by_path,
     call_maker,
     filled,
     mode_flags,
     parameter_names,
 )
+from ._paths import Names, Paths, as_names
 
 _WATCHING = threading.RLock()
 _UNUSED = "a stream that no layer asks for"
@@ -42,7 +40,7 @@ def from_nnx(
     *,
     inputs: Names = "x",
     loss: BatchLoss | None = None,
-    frozen: Frozen = (),
+    frozen: Paths = (),
     compute_dtype: DTypeLike | None = None,
 ) -> ModuleModel:
     """A Flax NNX module as a model. It is put in `train()` or `eval()` mode as needed.
@@ -128,7 +126,7 @@ def from_linen(
     rngs: Names = (),
     inputs: Names = "x",
     loss: BatchLoss | None = None,
-    frozen: Frozen = (),
+    frozen: Paths = (),
     compute_dtype: DTypeLike | None = None,
 ) -> ModuleModel:
     """A Flax Linen module as a model.

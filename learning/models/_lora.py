@@ -13,8 +13,9 @@ from fedjax_core._util._checks import check_above_zero, check_flags, check_insta
 from fedjax_core._xla._low_rank import LowRankSum, added, call_unadded
 from fedjax_core._xla._remat import call_rematerialized
 
-from ._adapter import Arrays, Frozen, ModuleModel, by_path, chosen
+from ._adapter import Arrays, ModuleModel, by_path
 from ._model import Loss, Model, ModelOutput, ModelWeights, as_output, as_weights
+from ._paths import Paths, chosen
 
 _DOMAIN = 0x104A104A  # Keeps the adapters' keys apart from those that the base splits off.
 
@@ -22,11 +23,11 @@ _DOMAIN = 0x104A104A  # Keeps the adapters' keys apart from those that the base 
 def lora(
     model: Model,
     rank: int = 8,
-    targets: Frozen = "*",
+    targets: Paths = "*",
     *,
     alpha: float | None = None,
     freeze_a: bool = False,
-    also_train: Frozen = (),
+    also_train: Paths = (),
     remat: bool = False,
 ) -> ModuleModel:
     """Freezes a model, and trains a low-rank addition to some of its matrices.
@@ -116,7 +117,7 @@ def lora(
         merged = added(with_sums(weights))
         return model.restore(merged) if isinstance(model, ModuleModel) else own_form(merged)
 
-    loss = adapt_loss(model.loss)
+    loss, base = adapt_loss(model.loss), {*trained, *adapted, *model.frozen} - kept
     return ModuleModel(
         init,
         functools.partial(call_rematerialized, loss) if remat else loss,
@@ -125,6 +126,7 @@ def lora(
         _classes=model._classes,
         _ignored_labels=model._ignored_labels,
         _padding=model._padding,
+        _frozen=frozenset(base | ({f"{name}/lora_a" for name in adapted} if freeze_a else set())),
         _restore=restore,
     )
 

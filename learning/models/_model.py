@@ -79,6 +79,7 @@ class Model:
     _padding: Literal["unknown", "harmless", "removed"] = dataclasses.field(
         default="unknown", kw_only=True, repr=False
     )
+    _frozen: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True, repr=False)
     # Lets a checkpoint know this model again when another release traces it differently.
     _settings: dict[str, Any] | None = dataclasses.field(default=None, init=False, repr=False)
 
@@ -86,6 +87,11 @@ class Model:
         for name in ("init", "loss"):
             if not callable(function := getattr(self, name)):
                 raise TypeError(f"A model's `{name}` must be a function, but got {function!r}.")
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """The paths of the non-trainable weights that an adapter or `lora` has frozen."""
+        return self._frozen
 
     def predict(self, weights: Any, *inputs: Any) -> Any:
         """The outputs, such as logits, for a batch of inputs, computed as in evaluation.

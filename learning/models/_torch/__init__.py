@@ -8,7 +8,8 @@ from jax.typing import DTypeLike
 
 from fedjax_core._util._trees import any_key
 
-from .._adapter import Arrays, BatchLoss, Frozen, Library, ModuleModel, Names, adapt, as_names
+from .._adapter import Arrays, BatchLoss, Library, ModuleModel, adapt
+from .._paths import Names, Paths, as_names
 
 
 def from_torch(
@@ -16,7 +17,7 @@ def from_torch(
     *example_inputs: Any,
     inputs: Names = "x",
     loss: BatchLoss | None = None,
-    frozen: Frozen = (),
+    frozen: Paths = (),
     compute_dtype: DTypeLike | None = None,
 ) -> ModuleModel:
     """A PyTorch module as a model. Its weights have the names and layouts of its `state_dict`.

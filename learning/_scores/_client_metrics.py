@@ -12,7 +12,7 @@ import numpy as np
 import fedjax_core as fc
 from fedjax_core._util._optional import require
 
-from .._round._metrics import Sums
+from ._sums import Sums
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

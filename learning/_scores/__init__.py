@@ -1,0 +1,1 @@
+"""How a model is scored: on a batch, on a client, and over clients."""
