@@ -15,6 +15,8 @@ _MANY_CLASSES = 1024
 
 def cross_entropy(logits: Array, labels: Array) -> Scores:
     """With accuracy. Both are means over an example's labels, if it has several."""
+    if labels.shape == (*logits.shape[:-1], 1):  # A table's labels often come as a column.
+        labels = labels[..., 0]
     losses, correct = label_scores(logits, labels)
     return _by_example(losses), {"accuracy": _by_example(correct)}
 
