@@ -54,8 +54,8 @@ def asynchronous_broadcaster(
       buffer_size: The updates in each step of the server.
       broadcaster: Changes each version once, for all the clients that start from it.
     """
-    settings = {"broadcaster": "asynchronous_broadcaster", "inner": broadcaster}
-    settings["buffer_size"] = check_integer("buffer_size", buffer_size, 1, _LARGEST_BUFFER)
+    size = check_integer("buffer_size", buffer_size, 1, _LARGEST_BUFFER)
+    settings = {"broadcaster": "asynchronous_broadcaster", "size": size, "inner": broadcaster}
     inner = Broadcaster() if broadcaster is None else broadcaster
     check_instance("broadcaster", inner, Broadcaster)
     if isinstance(inner, AsynchronousBroadcaster):
@@ -66,16 +66,18 @@ def asynchronous_broadcaster(
         return Versions(table, inner.initialize(weights))
 
     def send(state: fc.Value, weights: fc.Value, timed: Timed) -> Output:
-        kept, newest, measured = state.inner, weights, ()
-        if broadcaster is not None:
-            kept, newest, measured = _sent_at_server(inner, kept, weights)
+        kept, newest, measured = (
+            Output(state.inner, weights, ())
+            if broadcaster is None
+            else _sent_at_server(inner, state.inner, weights)
+        )
         table, last = fc.federated_map(_stored, (state.table, newest.trainable, timed.newest_row))
         rows = fc.federated_map(lambda row: row[None], timed.row)
         own = fc.federated_map(_only, fc.federated_select(rows, last, table, _row))
         received = ModelWeights(own, fc.federated_broadcast(newest.non_trainable))
         return Output(Versions(table, kept), fc.federated_zip(received), measured)
 
-    made = AsynchronousBroadcaster(send, initialize, buffer_size=int(buffer_size))  # type: ignore[arg-type]
+    made = AsynchronousBroadcaster(send, initialize, buffer_size=size)  # type: ignore[arg-type]
     object.__setattr__(made, "settings", settings)
     return made
 

@@ -61,9 +61,10 @@ class Timed(NamedTuple):
     @classmethod
     def of(cls, cohort: fc.Value, is_asynchronous: bool) -> "Timed":
         """Reads the argument of `next`. The clients of a plain cohort have only just started."""
-        type_: Any = cohort.type_signature
+        type_ = cohort.type_signature
         if isinstance(type_, fc.StructType) and tuple(type_.names) == TimedCohort._fields:
-            fields = dict(zip(type_[0].member.names, cohort.clients, strict=True))
+            clients: Any = cohort.clients
+            fields = dict(zip(clients.type_signature.member.names, clients, strict=True))
             return cls(**fields, newest_row=cohort.newest_row)
         if not is_asynchronous:
             return cls(cohort)

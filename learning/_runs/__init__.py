@@ -6,6 +6,7 @@ from ._loop import Run
 from ._resting import CyclicPoisson, MinSeparation
 from ._samplers import Sampler, SamplingContext
 from ._simulate import simulate
+from ._system import System
 from ._watching import EarlyStopping
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Run",
     "Sampler",
     "SamplingContext",
+    "System",
     "load_weights",
     "simulate",
 ]

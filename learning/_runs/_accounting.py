@@ -171,6 +171,7 @@ class EpsilonTracker:
             # Clients drop out whatever their data, and then count as zeros, so the analysis of
             # those who were invited holds.
             lines.append("It counts every invited client, and takes no credit for dropout.")
+        lines += self._source.caveats
         if fitted := self._source.data.fitted:
             lines.append(
                 "These were taken from the data without noise, so this epsilon holds only if they "
@@ -275,14 +276,14 @@ def restate_epsilons(
 
 def warn_of_other_divisors(process: Any, state: Any, source: CohortSource) -> None:
     """Warns of each mechanism whose `clients_per_round` is not the size of the cohorts."""
-    if source.clients_per_round is None:
+    if (size := source.buffer_size or source.clients_per_round) is None:
         return
-    present = source.clients_per_round * (1 - source.dropout)
+    present = source.buffer_size or size * (1 - source.dropout)
     mechanisms = private_mechanisms(_typed(process, state, source.first_cohort()))
     for divisor in {
         float(x.clients_per_round) for x in mechanisms if hasattr(x, "clients_per_round")
     }:
-        if divisor != source.clients_per_round and not math.isclose(divisor, present):
+        if divisor != size and not math.isclose(divisor, present):
             warnings.warn(
                 f"The private aggregator divides by its `clients_per_round`, {divisor:g}, but "
                 f"cohorts have {present:g}, so each update is {present / divisor:.3g} times the "

@@ -111,6 +111,8 @@ def _describe_part(value: Any, process: Any, train: FederatedDataset, capacity: 
         return describe_factory(value, _trainable(process), train.num_clients, capacity)
     if hasattr(value, "init") and hasattr(value, "update"):
         return _describe_optimizer(value, _trainable(process))
+    if isinstance(value, jax.tree_util.Partial):  # A function, with arguments to trace it on.
+        return traced(lambda call: call(), value)
     return {"text": _text(value)}
 
 

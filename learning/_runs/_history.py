@@ -15,10 +15,12 @@ import jax
 import numpy as np
 
 import fedjax_core as fc
+from fedjax_core._util._checks import check_between
 from fedjax_core._util._optional import require
 from fedjax_core._util._text import printable
 from fedjax_core._util._trees import is_key
 
+from .._evaluation import direction
 from ._accounting import round_up
 
 Record = dict[str, Any]
@@ -30,15 +32,17 @@ _RESERVED = frozenset({"round", "eval", *EPSILONS})
 _TAG = "$"
 
 
-def as_record(round_number: int, metrics: Any) -> Record:
+def as_record(round_number: int, metrics: Any, clock: Record | None = None) -> Record:
     """A round's entry in the history. Metrics without a name of their own go under `metrics`."""
+    clock = clock or {}
+    reserved = _RESERVED.union(clock)
     fields = to_host(metrics._asdict() if hasattr(metrics, "_asdict") else metrics)
     if not isinstance(fields, dict):
         fields = {"metrics": fields}
-    elif not _RESERVED.isdisjoint(fields):
-        clashing = [name for name in fields if name in _RESERVED or name == "metrics"]
+    elif not reserved.isdisjoint(fields):
+        clashing = [name for name in fields if name in reserved or name == "metrics"]
         fields["metrics"] = {name: fields.pop(name) for name in clashing}
-    return blank_if_untrained({"round": round_number, **fields})
+    return blank_if_untrained({"round": round_number, **clock, **fields})
 
 
 def to_host(metrics: Any) -> Any:
@@ -155,8 +159,8 @@ _COUNTS = "num_", "rejected_"
 class History(Sequence[Record]):
     """One nested dict of Python numbers a round: `round` (from 1), the metrics, and any `eval`.
 
-    A private run's records also hold `epsilon`. A path such as `"eval/accuracy"` names a column,
-    for `column` or as an index.
+    A private run's records also hold `epsilon`, and those of a run with a `System` hold `time` and
+    `clock`. A path such as `"eval/accuracy"` names a column, for `column` or as an index.
     """
 
     def __init__(self, records: Iterable[Record]) -> None:
@@ -183,14 +187,32 @@ class History(Sequence[Record]):
         """One metric by round, for the rounds that have it."""
         return _pick(_by_column(self), path)
 
+    def time_to(
+        self, column: str, target: float, *, higher_is_better: bool | None = None
+    ) -> float | None:
+        """The simulated time of the first round that measured `target` or better, or `None`.
+
+        Args:
+          column: Such as `"eval/accuracy"`. Rounds that were not evaluated cannot count.
+          target: The value to reach.
+          higher_is_better: Not needed for a name that ends in `accuracy`, `loss` or `error`.
+        """
+        check_between(-math.inf, math.inf, "[]", target=target)
+        series = _by_column(self)
+        times, values = _axis(series, "time"), _pick(series, column)
+        if (is_gain := direction(column, higher_is_better)) is None:
+            raise ValueError(f"Say which way `{column}` is better, with `higher_is_better`.")
+        reached = (n for n, x in values.items() if (x >= target if is_gain else x <= target))
+        return next((times[number] for number in reached if number in times), None)
+
     def to_dataframe(self) -> Any:
         """A pandas table with a row for each round, indexed by `round`. Gaps are NaN."""
         rows = [dict(flatten(record)) for record in self]
         table = require("pandas", "plot").DataFrame(rows, columns=self.columns or ["round"])
         return table.set_index("round")
 
-    def plot(self, *columns: str, ax: Any = None) -> Any:
-        """Draws metrics against the round, and returns the Matplotlib figure.
+    def plot(self, *columns: str, ax: Any = None, x: str = "round") -> Any:
+        """Draws metrics against the round or the time, and returns the Matplotlib figure.
 
         A round in which no example was trained on leaves a gap in the training metrics.
 
@@ -198,9 +220,11 @@ class History(Sequence[Record]):
           columns: By default, the model's metrics and epsilon. Columns such as
             `train/loss` and `eval/loss` share a panel.
           ax: Axes to draw them all on, in place of a new figure.
+          x: The column along the horizontal axis, such as `"time"`.
         """
         series = _by_column(map(blank_if_untrained, self))
-        return _plot({path: _pick(series, path) for path in columns or _main_columns(series)}, ax)
+        chosen = {path: _pick(series, path) for path in columns or _main_columns(series)}
+        return _plot(chosen, ax, x, _axis(series, x))
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Writes a row for each round. A metric that a round lacks is left blank."""
@@ -236,6 +260,12 @@ def _pick(series: dict[str, dict[int, Any]], path: str) -> dict[int, Any]:
     return series[path]
 
 
+def _axis(series: dict[str, dict[int, Any]], path: str) -> dict[int, Any]:
+    if path == "time" and path not in series:
+        raise KeyError("The history has no `time`. Give `simulate` a `system`.")
+    return _pick(series, path)
+
+
 def _main_columns(paths: Collection[str]) -> list[str]:
     """The model's own metrics and epsilon; or all the single numbers, if nothing is trained."""
     parts = ("train/", "eval/") if any(path.startswith("train/") for path in paths) else ("",)
@@ -248,7 +278,7 @@ def _main_columns(paths: Collection[str]) -> list[str]:
     return list(filter(is_main, paths))
 
 
-def _plot(columns: Mapping[str, Series], ax: Any) -> Any:
+def _plot(columns: Mapping[str, Series], ax: Any, x: str, along: Series) -> Any:
     if not columns:
         raise ValueError("The history has no metric that is plotted by default. Name the columns.")
     pyplot = require("matplotlib.pyplot", "plot")
@@ -257,23 +287,25 @@ def _plot(columns: Mapping[str, Series], ax: Any) -> Any:
         is_measure = path.startswith(("train/", "eval/")) and not path[-1].isdigit()
         panels.setdefault(path.rpartition("/")[2] if is_measure else path, []).append(path)
     if ax is not None:
-        _draw(ax, ", ".join(panels), columns)
+        _draw(ax, ", ".join(panels), columns, x, along)
         return ax.figure
     across = min(len(panels), _PANELS_A_ROW)
     down = math.ceil(len(panels) / across)
     figure = pyplot.figure(figsize=(4 * across, 3 * down), layout="constrained")
     for number, (name, paths) in enumerate(panels.items(), 1):
-        _draw(figure.add_subplot(down, across, number), name, {x: columns[x] for x in paths})
+        own = {path: columns[path] for path in paths}
+        _draw(figure.add_subplot(down, across, number), name, own, x, along)
     return figure
 
 
-def _draw(ax: Any, name: str, columns: Mapping[str, Series]) -> None:
+def _draw(ax: Any, name: str, columns: Mapping[str, Series], x: str, along: Series) -> None:
     for path, series in columns.items():
         marker = "o" if len(series) <= _MOST_MARKERS else None
-        label = _plain_label(path)
-        ax.plot(list(series), list(series.values()), label=label, marker=marker, markersize=3)
-    ax.set(xlabel="round", ylabel=_plain_label(name))
-    ax.xaxis.get_major_locator().set_params(integer=True)
+        label, places = _plain_label(path), [along.get(number, math.nan) for number in series]
+        ax.plot(places, list(series.values()), label=label, marker=marker, markersize=3)
+    ax.set(xlabel=_plain_label(x), ylabel=_plain_label(name))
+    if x == "round":
+        ax.xaxis.get_major_locator().set_params(integer=True)
     ax.grid(alpha=0.3)
     ax.legend()
 

@@ -21,6 +21,7 @@ import numpy as np
 
 from fedjax_core._util._files import occupied
 
+from .._round._asynchrony import has_versions, with_rows
 from ..models._model import ModelWeights
 from ._accounting import EpsilonTracker, restate_epsilons
 from ._checkpoints import is_writer
@@ -100,6 +101,7 @@ class Plan:
       settings: Further JSON that a resume compares.
       shares_parent: Whether the runs beside `checkpoint_dir` share their file of frozen weights.
       allow_changes: `None` if the caller does not offer it to the user.
+      has_run_axis: Whether the state's weights have a leading axis over several runs.
       on_records: Gets the new rounds as they are recorded.
     """
 
@@ -120,6 +122,7 @@ class Plan:
     allow_changes: bool | None = None
     log_dir: Path | None = None
     log_formats: Sequence[str] = DEFAULT_FORMATS
+    has_run_axis: bool = False
     on_records: Callable[[list[Record]], Any] = lambda records: None
 
     @property
@@ -345,6 +348,9 @@ class _Loop:
 
     def _start(self, cohorts: list[Any]) -> None:
         plan, position, count = self._plan, self._position, len(cohorts)
+        if has_versions(position.state):
+            rows = plan.source.rows(self._started + count, plan.rounds)
+            position.state = with_rows(position.state, rows, int(plan.has_run_axis))
         # Until the block is in flight, no state goes with the count of rounds.
         state, position.state = position.state, _IN_USE
         try:
@@ -375,7 +381,8 @@ class _Loop:
 
     def _record_oldest(self) -> None:
         plan, position, block = self._plan, self._position, self._in_flight.popleft()
-        records = list(itertools.starmap(as_record, enumerate(block.metrics, position.round + 1)))
+        numbered = enumerate(block.metrics, position.round + 1)
+        records = [as_record(number, x, plan.source.record(number)) for number, x in numbered]
         if plan.tracker:
             records = [x | plan.tracker.spent(x["round"], plan.exact_every) for x in records]
         if block.evaluation is not None:

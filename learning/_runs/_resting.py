@@ -22,7 +22,7 @@ class MinSeparation(Sampler):
       rounds: The least that one client's rounds differ by, so 1 allows every round.
     """
 
-    draws_ahead = True
+    draws_ahead = once_a_round = True
 
     def __init__(self, rounds: int) -> None:
         self.rounds = check_integer("rounds", rounds, 1)
@@ -34,11 +34,14 @@ class MinSeparation(Sampler):
             resting = np.unique(earlier.positions(start, len(earlier), len(ids)))
         else:
             resting = np.flatnonzero(np.isin(ids, [x for past in earlier[start:] for x in past]))
-        # Ranks among the rested become positions, at a cost that does not grow with the population.
-        ranks = context.generator.choice(
-            len(ids) - len(resting), context.clients_per_round, replace=False
-        )
-        return ids[ranks + np.searchsorted(resting - np.arange(len(resting)), ranks, "right")]
+        rested = len(ids) - len(resting)
+
+        def draw(size: int) -> np.ndarray:
+            # Ranks among the rested become positions, at a cost that is not the population's.
+            ranks = context.generator.choice(rested, size, replace=False)
+            return ids[ranks + np.searchsorted(resting - np.arange(len(resting)), ranks, "right")]
+
+        return context.first_available(draw, rested)
 
     def accountant(
         self, aggregator: Any, population: int, clients_per_round: int

@@ -160,7 +160,9 @@ class Checkpointer:
             checkpoint.header["identity"],
             start.state,
             lambda number: (
-                source.cohort(cohorts[number - 1]) if number > 1 else source.first_cohort()
+                source.cohort(cohorts[number - 1])
+                if number > 1
+                else source.timed(1, source.first_cohort())
             ),
             () if cohorts.unknown else checkpoint.records,
             allow_changes=bool(allow_changes),
@@ -180,12 +182,19 @@ class Checkpointer:
     ) -> list[Change]:
         """The sampler must repeat the cohorts that it has drawn since the last change."""
         since = max((change.round for change in changes if change.is_of_training), default=0)
+        source, records = self._source, checkpoint.records
+        source.restart(since, records)
         if checkpoint.cohorts is None:  # They have just been drawn again.
             are_same = since == len(cohorts) or not cohorts.unknown
         else:
-            are_same = self._source.repeats(cohorts, since)
-        text = "`sampling` gives other cohorts for the rounds that are done"
-        return [] if are_same else [Change(len(cohorts), text, True)]
+            are_same = source.repeats(cohorts, records, since)
+        if are_same:
+            return []
+        source.restart(len(cohorts), records)
+        cause = "`sampling` gives other cohorts"
+        if source.record(1):
+            cause = "`system` or `sampling` gives other times or cohorts"
+        return [Change(len(cohorts), f"{cause} for the rounds that are done", True)]
 
     def _changed_criterion(self, checkpoint: Checkpoint) -> list[Change]:
         """A new `keep_best` is a change if it has missed rounds whose weights are gone."""

@@ -1,6 +1,7 @@
 """Samplers, which choose each round's clients, and the record of the cohorts that they chose."""
 
 import array
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -27,7 +28,7 @@ from ._secret import Secret
 # A cohort may name a client twice, so it can be larger than the population, up to this size.
 _LARGEST_COHORT = 2**20
 _LONGEST_REPR = 200
-_REJECTION_PASSES = 4
+_REJECTION_PASSES = _GROWTH = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +39,12 @@ class SamplingContext:
       round: The round's number, from 1.
       generator: Follows from the seed, the round and any `secret_key` alone.
       data: The population.
-      clients_per_round: As it was given to `simulate`, or `None`.
+      clients_per_round: As it was given to `simulate`, or `None`. Under a `System` it is the number
+        that the server asks for: more with over-selection, and an asynchronous one's open places.
       seed: The run's seed, for a choice that holds for all rounds, such as a division into groups.
       earlier: The ids that took part in each earlier round, also before a resume.
+      available: From an array of ids to booleans: which of them can be started now. Others that
+        the sampler names are left out. It is `None` if all can.
     """
 
     round: int
@@ -49,6 +53,23 @@ class SamplingContext:
     clients_per_round: Any
     seed: int
     earlier: Sequence[list[Any]]
+    available: Callable[[np.ndarray], np.ndarray] | None = None
+
+    def first_available(self, draw: Callable[[int], np.ndarray], most: int) -> np.ndarray:
+        """`clients_per_round` ids that are `available`, or all that there are.
+
+        `draw(size)` gives so many distinct ids in a random order, and can give up to `most`.
+        """
+        wanted = size = self.clients_per_round
+        if self.available is None:
+            return draw(wanted)
+        chosen: dict[Any, None] = {}
+        while True:  # Larger draws, at a cost that follows the cohort and not the population.
+            ids = draw(min(size, most))
+            chosen.update(dict.fromkeys(ids[self.available(ids)].tolist()))
+            if len(chosen) >= wanted or size >= most:
+                return np.array(list(chosen)[:wanted], ids.dtype)
+            size *= _GROWTH
 
 
 class Sampler:
@@ -60,9 +81,12 @@ class Sampler:
     Attributes:
       draws_ahead: Whether it may be asked a few rounds early, so that data on the host is packed
         while the device works. That is wrong for a sampler that a callback steers.
+      once_a_round: Whether an asynchronous server, which asks whenever a place is open, leaves a
+        client idle until it has used the client's update.
     """
 
     draws_ahead = False
+    once_a_round = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         sampler = super().__new__(cls)
@@ -115,11 +139,8 @@ class _Uniform(Sampler):
     _analysis: Literal["fixed", "poisson"] = "fixed"
 
     def sample(self, context: SamplingContext) -> np.ndarray:
-        ids = context.data.client_ids
-        return ids[context.generator.choice(len(ids), self._size(context), replace=False)]
-
-    def _size(self, context: SamplingContext) -> int:
-        return context.clients_per_round
+        draw = functools.partial(_uniform, context)
+        return context.first_available(draw, context.data.num_clients)
 
     def accountant(
         self, aggregator: Any, population: int, clients_per_round: int
@@ -136,15 +157,21 @@ class _Uniform(Sampler):
         return "uniform"
 
 
+def _uniform(context: SamplingContext, size: int) -> np.ndarray:
+    ids = context.data.client_ids
+    return ids[context.generator.choice(len(ids), size, replace=False)]
+
+
 class _Poisson(_Uniform):
     """Lets each client join on its own, so that `clients_per_round` join on average."""
 
     _analysis = "poisson"
 
-    def _size(self, context: SamplingContext) -> int:
+    def sample(self, context: SamplingContext) -> np.ndarray:
         # A uniform subset of binomial size is a coin for each client, at the cohort's cost.
         population = context.data.num_clients
-        return context.generator.binomial(population, context.clients_per_round / population)
+        size = context.generator.binomial(population, context.clients_per_round / population)
+        return _uniform(context, size)
 
     def capacity(self, size: int, population: int, clients_per_round: int) -> int:
         rate = clients_per_round / population
@@ -169,9 +196,14 @@ class _SizeWeighted(Sampler):
     _ends: np.ndarray | None = None  # Each run has an instance of its own.
 
     def sample(self, context: SamplingContext) -> np.ndarray:
-        data, generator, size = context.data, context.generator, context.clients_per_round
         if self._ends is None:
-            self._ends = np.cumsum(data.sizes)
+            self._ends = np.cumsum(context.data.sizes)
+            self._holders = int(np.count_nonzero(context.data.sizes))
+        return context.first_available(functools.partial(self._draw, context), self._holders)
+
+    def _draw(self, context: SamplingContext, size: int) -> np.ndarray:
+        assert self._ends is not None
+        data, generator = context.data, context.generator
         chosen: dict[int, None] = {}
         for _ in range(_REJECTION_PASSES):  # The owners of random examples, at the cohort's cost.
             rows = generator.integers(self._ends[-1], size=2 * size)
@@ -267,10 +299,10 @@ def _check_enough(sampler: Sampler, size: int | None, available: int, which: str
         )
 
 
-def _no_epsilon(reason: str) -> ValueError:
+def _no_epsilon(reason: str, others: str = "'poisson' or 'uniform'") -> ValueError:
     return ValueError(
         f"No epsilon holds for this sampling: {reason}. "
-        "Use sampling='poisson' or 'uniform', or leave `delta` out."
+        f"Use sampling={others}, or leave `delta` out."
     )
 
 
@@ -366,7 +398,12 @@ class CohortSource:
       cohorts: Those drawn so far, which may be ahead of the rounds that are done.
       is_accounted: Whether the run has an epsilon, so that a cohort may not name a client twice.
         It must be set before the first cohort is drawn.
+      buffer_size: The updates in each round of an asynchronous run, or `None`.
+      is_left_to_sampler: Whether no simulated system has a say in who takes part.
     """
+
+    buffer_size: int | None = None
+    is_left_to_sampler = True
 
     def __init__(
         self,
@@ -416,6 +453,26 @@ class CohortSource:
         return self.sampler.accountant(aggregator, self.population, self.clients_per_round)
 
     @property
+    def caveats(self) -> list[str]:
+        """What a statement of privacy must add."""
+        return []
+
+    def record(self, number: int) -> dict[str, Any]:
+        """What the history says of a round that has been drawn, besides the process's metrics."""
+        return {}
+
+    def timed(self, number: int, cohort: fc.ClientValues) -> Any:
+        """What `next` gets for this cohort, which is that of a round that has been drawn."""
+        return cohort
+
+    def rows(self, number: int, last_round: int) -> int:
+        """The versions of the model that an asynchronous process needs by this round."""
+        raise ValueError("An asynchronous algorithm needs the clock of `simulate` or `sweep`.")
+
+    def restart(self, done: int, records: Sequence[dict[str, Any]]) -> None:
+        """Goes on after so many of these rounds, which other settings may have given."""
+
+    @property
     def first_capacity(self) -> int:
         return self._capacity(len(self._first))
 
@@ -432,19 +489,22 @@ class CohortSource:
             self.cohorts._append(indices + len(self.cohorts.ids) - self.population)
         return self.cohorts.positions(number - 1, number, self.population)
 
-    def stream(self, done: int, last_round: int) -> Generator[fc.ClientValues]:
-        """The cohorts of the rounds that follow those that are done."""
+    def stream(self, done: int, last_round: int) -> Generator[Any]:
+        """What `next` gets in the rounds that follow those that are done."""
         draws = map(self.positions, range(done + 1, last_round + 1))
         if self.sampler.draws_ahead and not self.data.on_device:
             ids = (self.data.client_ids[indices] for indices in draws)
-            yield from self.data.cohorts(ids, capacity=self._capacity)
+            cohorts: Any = self.data.cohorts(ids, capacity=self._capacity)
         else:
-            yield from (self.data._cohort_at(x, self._capacity(len(x))) for x in draws)
+            cohorts = (self.data._cohort_at(x, self._capacity(len(x))) for x in draws)
+        with contextlib.closing(cohorts):
+            yield from map(self.timed, itertools.count(done + 1), cohorts)
 
-    def repeats(self, saved: Cohorts, after_round: int) -> bool:
-        """Whether the sampler draws the saved cohorts again, from the round after this one."""
+    def repeats(self, saved: Cohorts, records: Sequence[Any], after_round: int) -> bool:
+        """Whether the saved cohorts and times come again, from the round after this one."""
         return all(
             self.data.client_ids[self.draw(number, saved)].tolist() == saved[number - 1]
+            and self.record(number).items() <= records[number - 1].items()
             for number in range(after_round + 1, len(saved) + 1)
         )
 
@@ -458,7 +518,10 @@ class CohortSource:
         """The positions in the data set of the clients that take part in this round."""
         indices = self._first if number == 1 else self._draw(number, earlier._until(number - 1))
         if self.is_accounted and len(set(indices.tolist())) < len(indices):
-            raise _no_epsilon(f"the cohort of round {number} names a client twice")
+            twice = f"round {number} names a client twice"
+            if self.buffer_size:
+                raise _no_epsilon(f"the buffer of {twice}", "learning.MinSeparation(1)")
+            raise _no_epsilon(f"the cohort of {twice}")
         if self._watched.read:
             raise _no_epsilon(
                 f"{self.sampler!r} reads `data.{min(self._watched.read)}`, and does not say in "
@@ -472,20 +535,42 @@ class CohortSource:
         return self._draw(1, Cohorts(self.data.client_ids))
 
     def _draw(self, number: int, earlier: Sequence[Any]) -> np.ndarray:
+        generator = self.generator(number)
+        invited = self.invite(number, generator, earlier, self.clients_per_round)
+        self.check_size(invited, number, self.clients_per_round)
+        return invited[self.reports(generator, len(invited))]
+
+    def generator(self, number: int) -> np.random.Generator:
+        """All that is random in the choice of this round's clients."""
         hidden = [self.secret.for_cohorts] if self.secret else []
-        generator = np.random.default_rng([self.seed, number, *hidden])
-        is_watched = self.is_accounted and type(self.sampler).accountant is Sampler.accountant
+        return np.random.default_rng([self.seed, number, *hidden])
+
+    def invite(
+        self,
+        number: int,
+        generator: np.random.Generator,
+        earlier: Sequence[Any],
+        size: int | None,
+        reachable: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> np.ndarray:
+        """Asks the sampler for so many clients. `reachable` and the answer go by position."""
+        is_declared = type(self.sampler).accountant is not Sampler.accountant
+        is_watched = self.is_accounted and not (is_declared and self.is_left_to_sampler)
         data: Any = self._watched if is_watched else self.data
-        context = SamplingContext(
-            number, generator, data, self.clients_per_round, self.seed, earlier
-        )
-        invited = self._find(self.sampler.sample(context), number)
-        if len(invited) > self._capacity(len(invited)):
+        available = reachable and (lambda ids: reachable(self._find(ids, number)))
+        context = SamplingContext(number, generator, data, size, self.seed, earlier, available)
+        return self._find(self.sampler.sample(context), number)
+
+    def check_size(self, invited: np.ndarray, number: int, size: int | None) -> None:
+        if len(invited) > self.sampler.capacity(len(invited), self.population, size):
             raise ValueError(
                 f"`sampling` gave {len(invited)} clients for round {number}, but "
                 f"`clients_per_round` is {self.clients_per_round}. Raise that, or leave it out."
             )
-        return invited[generator.random(len(invited)) >= self.dropout] if self.dropout else invited
+
+    def reports(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        """For each of so many clients, whether it does not drop out."""
+        return generator.random(count) >= self.dropout if self.dropout else np.ones(count, bool)
 
     def _find(self, ids: Any, number: int) -> np.ndarray:
         if isinstance(ids, Iterator):  # It may never end.
@@ -498,4 +583,6 @@ class CohortSource:
             raise type(error)(f"`sampling` gave no cohort for round {number}. {error}") from error
 
     def _capacity(self, size: int) -> int:
-        return self.sampler.capacity(size, self.population, self.clients_per_round)
+        return self.buffer_size or self.sampler.capacity(
+            size, self.population, self.clients_per_round
+        )

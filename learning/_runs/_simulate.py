@@ -19,15 +19,18 @@ from fedjax_core._util._tracebacks import user_frames
 from fedjax_core._util._trees import is_key
 
 from .._evaluation import check_eval_data, check_training_data, evaluate
+from .._round._asynchrony import has_versions, with_rows
 from .._round._compose import LearningProcess
 from ..data import FederatedDataset
 from ._accounting import EpsilonTracker, warn_of_other_divisors
 from ._checkpoints import is_writer
+from ._clock import source_for
 from ._logs import DEFAULT_FORMATS, check_formats
 from ._loop import Plan, Run, drive
 from ._progress import Advice, Progress, problems
-from ._samplers import CohortSource, Sampling
+from ._samplers import Sampling
 from ._secret import Secret
+from ._system import System
 from ._watching import (
     Callback,
     Callbacks,
@@ -76,6 +79,7 @@ def simulate(
     keep_best: str | tuple[str, Literal["min", "max"]] | None = None,
     allow_changes: bool = False,
     secret_key: bytes | None = None,
+    system: System | None = None,
 ) -> Run:
     """Runs a process for some rounds, each on a fresh sample of the clients.
 
@@ -85,7 +89,8 @@ def simulate(
       train: The population.
       rounds: The round to end with. Those in a checkpoint count.
       clients_per_round: The size of a cohort, or its mean under Poisson sampling. For cohorts that
-        you give it is optional, and the most that one may have.
+        you give it is optional, and the most that one may have. Under an asynchronous algorithm, it
+        is the number of clients at work.
       sampling: `"uniform"` (or `"fixed"`) draws that many clients without replacement, and
         `"size_weighted"` does so in proportion to their examples. Under `"poisson"` each client
         joins each round on its own. Or give a `Sampler`, or each round's ids: as a list of lists,
@@ -123,6 +128,8 @@ def simulate(
         `changes`. After a change to the training, the run has no epsilon.
       secret_key: At least 16 random bytes, on which the noise, the cohorts and the batches then
         depend, so that `seed` may be public. It is never stored, and a resume needs it again.
+      system: The clients' durations and availability, and a deadline. The history then has `time`,
+        the simulated seconds at the end of each round.
     """
     _check_process(process)
     check_instance("train", train, FederatedDataset)
@@ -130,7 +137,8 @@ def simulate(
     rounds = check_integer("rounds", rounds, 1)
     seed = check_integer("seed", seed, 0, MAX_SEED)
     secret = None if secret_key is None else Secret(secret_key)
-    source = CohortSource(train, clients_per_round, sampling, seed, client_dropout, secret)
+    drawn = clients_per_round, sampling, seed, client_dropout, secret
+    source = source_for(process, system, train, *drawn)
     source.check_rounds(rounds)
     evaluated = by_name(eval_data)
     eval_every = check_interval("eval_every", eval_every, "eval_data", eval_data)
@@ -242,6 +250,8 @@ def _seeded_initialize(process: Any, seed: int) -> Callable[[], Any]:
 def _given_state(process: Any, given: Any, fresh: Any, is_accounted: bool) -> Any:
     """A copy of the user's state, in the types and the containers of the process's own."""
     is_learning = isinstance(process, LearningProcess)
+    if has_versions(given):  # No client of the new run has started from the old versions.
+        given = with_rows(given, 1)
     like = fc.at_server(fc.type_of(fresh)) if is_learning else process.state_type
     state = copy_of(fc.federated_computation(lambda initial_state: initial_state, like)(given))
     if not is_accounted:

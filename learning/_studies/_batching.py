@@ -30,7 +30,7 @@ _STATE_BYTES = 1 << 30
 _BY_RUN = "<by run>"
 
 
-def default_width(weights: Any, state: Any, cohort_size: int) -> int:
+def default_width(weights: Any, state: Any, cohort_size: int, versions: int = 0) -> int:
     """How many runs are worth batching."""
 
     def size(tree: Any) -> int:
@@ -42,7 +42,7 @@ def default_width(weights: Any, state: Any, cohort_size: int) -> int:
         width = 1  # A convolution's cost is its arithmetic, which runs cannot share.
     else:
         width = _CPU_WEIGHT_BYTES // size(weights)
-    return max(min(width, _STATE_BYTES // size(state)), 1)
+    return max(min(width, _STATE_BYTES // (size(state) + versions * size(weights))), 1)
 
 
 class BatchedRound:

@@ -26,8 +26,10 @@ from fedjax_core._util._trees import is_key
 
 from .._evaluation import check_eval_data, check_training_data, direction, evaluator
 from .._round import LearningProcess
-from .._runs import History, Run
+from .._round._asynchrony import has_versions
+from .._runs import History, Run, System
 from .._runs._accounting import EpsilonTracker, round_up, warn_of_other_divisors
+from .._runs._clock import source_for
 from .._runs._history import blank_if_untrained, flatten
 from .._runs._identity import describe_data
 from .._runs._loop import Plan, drive
@@ -147,6 +149,7 @@ def sweep(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     secret_key: bytes | None = None,
+    system: System | None = None,
 ) -> Sweep:
     """Runs each combination of numeric settings with each seed, and compiles only once.
 
@@ -171,11 +174,7 @@ def sweep(
     rounds = check_integer("rounds", rounds, 1)
     points, seeds = _points_of(settings), seeds_of(seeds)
     secret = None if secret_key is None else Secret(secret_key)
-    source_for = functools.partial(
-        CohortSource, train, clients_per_round, sampling, dropout=client_dropout, secret=secret
-    )
-    first_source, evaluated = source_for(seeds[0]), by_name(eval_data)
-    first_source.check_rounds(rounds)
+    evaluated = by_name(eval_data)
     eval_every = check_interval("eval_every", eval_every, "eval_data", eval_data)
     saves = check_interval("checkpoint_every", checkpoint_every, "checkpoint_dir", checkpoint_dir)
     folder = None if checkpoint_dir is None else check_folder("checkpoint_dir", checkpoint_dir)
@@ -183,7 +182,10 @@ def sweep(
         raise TypeError("A sweep is compiled. To debug a run eagerly, use `simulate`.")
     build = _builder(make_process, points[0], train.num_clients)
     processes = [_checked(build, point) for point in points]
-    model = processes[0].model
+    model, drawn = processes[0].model, (processes[0], system, train, clients_per_round, sampling)
+    new_source = functools.partial(source_for, *drawn, dropout=client_dropout, secret=secret)
+    first_source = new_source(seeds[0])
+    first_source.check_rounds(rounds)
 
     runs: dict[tuple[int, int], SweepRun] = {}
     with executor or contextlib.nullcontext(), contextlib.ExitStack() as stack:
@@ -203,12 +205,12 @@ def sweep(
         for seed, start in itertools.product(seeds, range(0, len(points), batched.width)):
             members = slice(start, start + batched.width)
             batch = _Batch(batched, points[members], processes[members], seed)
-            source = source_for(seed) if runs else first_source
+            source = new_source(seed) if runs else first_source
             source.is_accounted = delta is not None
             plan = Plan(batch, source, rounds, batch.first_state(secret), batch.initialize)
             plan.settings = {"settings": batch.points, "runs_at_once": batched.width} | fingerprints
             plan.checkpoint_dir = folder and folder / f"seed-{seed}-from-{start}"
-            plan.shares_parent = True
+            plan.shares_parent, plan.has_run_axis = True, batched.width > 1
             plan.checkpoint_every, plan.on_records = saves, functools.partial(batch.count, bar)
             if evaluators:
                 plan.evaluation = Evaluation(batch.bound(evaluators), eval_every, batch, source)
@@ -283,9 +285,11 @@ def _batched_round(
     cohort, state = source.first_cohort(), jax.eval_shape(first.initialize)
     weights = first.get_model_weights(state).trainable
     if runs_at_once is None:
-        runs_at_once = default_width(weights, state, cohort.capacity)
+        # An asynchronous run may come to hold a version of the model for each client at work.
+        versions = source.clients_per_round if has_versions(state) else None
+        runs_at_once = default_width(weights, state, cohort.capacity, versions or 0)
     batches = -(-len(points) // check_integer("runs_at_once", runs_at_once, 1))
-    return BatchedRound(build, points, -(-len(points) // batches), cohort)
+    return BatchedRound(build, points, -(-len(points) // batches), source.timed(1, cohort))
 
 
 def _tracker(
@@ -391,7 +395,7 @@ def _outcome(run: Run) -> dict[str, Any]:
     shown = {
         path: value
         for path, value in flatten(run.history[-1])
-        if path.split("/")[0] in ("train", "eval", "epsilon") and not path.endswith(counts)
+        if path.split("/")[0] in ("train", "eval", "epsilon", "time") and not path.endswith(counts)
     }
     trained = [record["train"] for record in run.history if isinstance(record["train"], dict)]
     return shown | {
