@@ -1,6 +1,8 @@
 """Times loading tables against pyarrow's own reading, converting TFF's SQLite, and `cohort`.
 
-python benchmarks/loading.py [--rows N] [--images N] [--repeats N] [tables] [sqlite] [cohorts]
+python benchmarks/loading.py [--rows N] [--images N] [--repeats N] [PART ...]
+
+The parts are `tables`, `growth`, `sqlite` and `cohorts`.
 """
 
 import argparse
@@ -20,6 +22,10 @@ import pyarrow.parquet
 from fedjax_core.learning import data
 
 ROWS_A_CLIENT, FEATURES, IMAGES_A_CLIENT, COHORT = 10, 10, 100, 200
+FORMATS = {
+    "csv": (pyarrow.csv.write_csv, pyarrow.csv.read_csv),
+    "parquet": (pyarrow.parquet.write_table, pyarrow.parquet.read_table),
+}
 
 
 def medians(functions, repeats, clock):
@@ -33,32 +39,59 @@ def medians(functions, repeats, clock):
     return [statistics.median(taken[1:]) for taken in times]
 
 
-def make_table(rows):
+def make_table(rows, features=FEATURES, gaps=0.0):
     """Text ids in random order, which is the slowest kind to group."""
     rng = np.random.default_rng(0)
     names = pa.array([f"site-{i:06d}" for i in range(rows // ROWS_A_CLIENT)])
     columns = {"site": names.take(rng.permutation(rows) % len(names))}
-    columns |= {f"f{i}": rng.standard_normal(rows).round(6) for i in range(FEATURES)}
+    for i in range(features):
+        columns[f"f{i}"] = pa.array(
+            rng.standard_normal(rows).round(6), mask=rng.random(rows) < gaps
+        )
     return pa.table(columns | {"outcome": rng.integers(0, 10, rows)})
 
 
+def loader(path, **options):
+    return functools.partial(data.load, path, client_column="site", **options)
+
+
 def tables(folder, rows, measure):
-    formats = {
-        "csv": (pyarrow.csv.write_csv, pyarrow.csv.read_csv),
-        "parquet": (pyarrow.parquet.write_table, pyarrow.parquet.read_table),
-    }
     print("| Table | Rows | pyarrow, s | `load`, s | Ratio | With `label_column`, s | Ratio |")
     print("|---|---|---|---|---|---|---|")
-    for suffix, (write, read) in formats.items():
-        for count in (rows // 10, rows):
-            path = folder / f"{count}.{suffix}"
-            write(make_table(count), path)
-            load = functools.partial(data.load, path, client_column="site")
+    for suffix, (write, read) in FORMATS.items():
+        for gaps in (0, 0.1):
+            write(make_table(rows, gaps=gaps), path := folder / f"table.{suffix}")
+            load = loader(path, keep_missing=gaps > 0)
             labelled = functools.partial(load, label_column="outcome")
             theirs, plain, with_label = measure([functools.partial(read, path), load, labelled])
             print(
-                f"| {suffix} | {count:,} | {theirs:.3f} | {plain:.3f} | {plain / theirs:.1f} "
-                f"| {with_label:.3f} | {with_label / theirs:.1f} |"
+                f"| {suffix}{', a tenth missing' * (gaps > 0)} | {rows:,} | {theirs:.3f} "
+                f"| {plain:.3f} | {plain / theirs:.1f} | {with_label:.3f} "
+                f"| {with_label / theirs:.1f} |"
+            )
+
+
+def growth(folder, rows, measure):
+    """What ten times the rows or the columns cost, with `label_column`, beside pyarrow's own."""
+    steps = [
+        ((rows // 10, FEATURES), (rows, FEATURES)),
+        ((rows // 10, FEATURES), (rows // 10, 10 * FEATURES)),
+        ((rows // 100, 10 * FEATURES), (rows // 100, 100 * FEATURES)),
+        ((rows // 1000, 100 * FEATURES), (rows // 1000, 1000 * FEATURES)),
+    ]
+    print("| Table | Rows by features | To | `load`, s | To, s | Ratio | pyarrow's ratio |")
+    print("|---|---|---|---|---|---|---|")
+    for suffix, (write, read) in FORMATS.items():
+        for shapes in steps:
+            paths = [folder / f"{name}.{suffix}" for name in ("small", "large")]
+            for shape, path in zip(shapes, paths, strict=True):
+                write(make_table(*shape), path)
+            ours = [loader(path, label_column="outcome") for path in paths]
+            small, large, *theirs = measure(ours + [functools.partial(read, p) for p in paths])
+            sizes = " | ".join(f"{count:,} by {features:,}" for count, features in shapes)
+            print(
+                f"| {suffix} | {sizes} | {small:.3f} | {large:.3f} | {large / small:.1f} "
+                f"| {theirs[1] / theirs[0]:.1f} |"
             )
 
 
@@ -146,7 +179,7 @@ def make_cohorts(population, draws):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["tables", "sqlite", "cohorts"])
+    parser.add_argument("parts", nargs="*", default=["tables", "growth", "sqlite", "cohorts"])
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--images", type=int, default=50_000)
     parser.add_argument("--repeats", type=int, default=5)
@@ -157,6 +190,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         parts = {
             "tables": lambda: tables(Path(folder), args.rows, measure),
+            "growth": lambda: growth(Path(folder), args.rows, measure),
             "sqlite": lambda: sqlite(Path(folder), args.images, measure),
             "cohorts": lambda: cohorts(args.rows, measure),
         }

@@ -5,25 +5,38 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import data
-from ..data import FederatedDataset
+from ..data import FederatedDataset, Preprocessing
+from ..data._categories import lookalikes
 from ..data._contents import CLASS_LISTS
-from ..data._display import LABEL_NAMES, facts, summary
+from ..data._display import facts, listing, summary
+from ..data._fitted import can_be_fitted
 from ..data._folder import MANIFEST
 from ..data._load import arranged, read
 from ..data._named import is_name
 from ..data._preprocessing import as_classes
-from ..data._sources import MissingSplit, Options, find_column, match_column
+from ..data._sources import (
+    ANY,
+    TEXT_FILE_OPTIONS,
+    MissingSplit,
+    Options,
+    find_column,
+    match_column,
+    warn,
+)
 from ._flags import count, flag_name, integer, positive, seed, share
 
 Pair = tuple[FederatedDataset, FederatedDataset]
+Prepared = tuple[FederatedDataset, FederatedDataset, Preprocessing | None]
 
+PREPROCESSING = "preprocessing.json"  # Its name in the folder of a run.
 _DEFAULT_CLIENTS = 50
 _TEST_FRACTION = 0.2
 _MAX_CLASSES = 100_000
@@ -48,6 +61,22 @@ def _delimiter(text: str) -> str:
     return "\t" if text in ("tab", r"\t") else text
 
 
+def _codes(text: str) -> dict[str, list[str]]:
+    codes: dict[str, list[str]] = {}
+    for entry in _names(text):
+        column, _, code = entry.rpartition("=")
+        codes.setdefault(column.strip() or ANY, []).append(code.strip())
+    return codes
+
+
+def _label_map(text: str) -> dict[str, str]:
+    # A label may hold "=" too, as "<=50K" does. One after < or > is taken to be such.
+    pairs = [re.split("(?<![<>])=", entry) for entry in _names(text)]
+    if any(len(pair) != 2 or not pair[1] for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise argparse.ArgumentTypeError(f"must be OLD=NEW for each label once, but got {text!r}.")
+    return {old.strip(): new.strip() for old, new in pairs}
+
+
 _ONE, _MANY = {"type": str, "metavar": "NAME"}, {"type": _names, "metavar": "A,B"}
 # Each is the keyword of `load` with the same name.
 _READING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -56,14 +85,26 @@ _READING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "label_column": ("the column to predict (default: y or label)", _ONE),
     "split_column": ("the column that names each row's split", _ONE),
     "drop_columns": ("columns to leave out", _MANY),
+    "keep_columns": ("the only features to read", _MANY),
     "class_columns": ("columns of categories that look like numbers", _MANY),
     "text_columns": ("columns to keep as text", _MANY),
     "drop_missing": ("leave out rows that lack a value", {"action": "store_true"}),
+    "missing_values": (
+        "further codes for a missing value, in every column or in one",
+        {"type": _codes, "metavar": "CODE,COLUMN=CODE"},
+    ),
+    "not_missing": ("texts such as NA that are names here", _MANY),
+    "missing_as_class": ("columns in which a missing value is a class of its own", _MANY),
+    "label_map": (
+        "new labels for old ones; * stands for all others",
+        {"type": _label_map, "metavar": "OLD=NEW,OLD=NEW"},
+    ),
     "column_names": ("the columns of a file without a header", _MANY),
     "delimiter": ("between cells (default: , ; | or tab)", {"type": _delimiter, "metavar": "C"}),
     "decimal": ("the decimal mark (default: as the numbers show)", {"type": str, "metavar": "C"}),
     "encoding": ("of a text file (default: utf-8)", _ONE),
     "skip_rows": ("lines above the header", {"type": integer()}),
+    "ignore_quotes": ("read quotes as ordinary characters", {"action": "store_true"}),
 }
 
 
@@ -94,19 +135,37 @@ def _add_source_flags(parser: argparse.ArgumentParser) -> None:
     flag("--labels-per-client", type=count(), help="labels: classes of a client (default: 2)")
     flag("--sigma", type=positive, help="lognormal: the spread of the sizes (default: 1)")
     flag = parser.add_argument_group("reading files").add_argument
+    text = "for a missing feature: stop, drop its row, or fill it in (default: error)"
+    flag("--missing", type=str, choices=["error", "drop", "impute"], help=text)
     for name, (text, options) in _READING_FLAGS.items():
         flag(flag_name(name), help=text, **options)
+
+
+def add_new_rows_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that `read_new_rows` needs."""
+    flag = parser.add_argument_group("reading files").add_argument
+    text = "for a missing feature: stop, or fill it in (default: as in training)"
+    flag("--missing", type=str, choices=["error", "impute"], help=text)
+    for name in TEXT_FILE_OPTIONS:
+        flag(flag_name(name), help=_READING_FLAGS[name][0], **_READING_FLAGS[name][1])
+
+
+def read_new_rows(fitted: Preprocessing, source: str, settings: argparse.Namespace) -> np.ndarray:
+    keywords = {name: getattr(settings, name) for name in TEXT_FILE_OPTIONS}
+    keep_missing = None if settings.missing is None else settings.missing == "impute"
+    with in_terms_of_flags():
+        return fitted.read(source, keep_missing=keep_missing, **keywords)
 
 
 def inspect(settings: argparse.Namespace) -> None:
     """Report the clients, columns, sizes and label skew of a data set."""
     with in_terms_of_flags():
-        dataset = read(settings.path, _reading_options(settings))
+        dataset = read(settings.path, options := _reading_options(settings))
         columns = dict(dataset._contents.columns)
         if settings.label_column is not None:
             label = find_column(settings.label_column, columns, "label_column", settings.path)
         else:
-            label = _usual_label(columns) or ""
+            label = options.label_among(columns) or ""
         if label and isinstance(columns[label], np.ndarray):
             columns[label] = as_classes(columns[label], label)
             dataset = dataset._with(dataclasses.replace(dataset._contents, columns=columns))
@@ -124,32 +183,98 @@ def inspect(settings: argparse.Namespace) -> None:
 
 
 def load_data(settings: argparse.Namespace) -> Pair:
-    """The training and test sets, with the columns `x` and `y`.
+    """`load_prepared`, for a command that keeps no preprocessing."""
+    return load_prepared(settings)[:2]
+
+
+def load_prepared(settings: argparse.Namespace) -> Prepared:
+    """The training and test sets, with the columns `x` and `y`, and a table's preprocessing.
 
     It fills in `settings.clients`, `settings.partition` and that partition's own setting.
     """
+    train, test = read_examples(settings)
+    has_clients = train.num_clients > 1 or settings.client_column is not None
     with in_terms_of_flags():
-        options = _reading_options(settings)
-        raw = read(settings.data, options)
-        has_clients = raw.num_clients > 1 or options.client_column is not None
-        train, test = _examples(raw, settings.data, options), _test_set(raw, settings, options)
         if test is None:
             train, test = _held_out(train, settings)
         elif settings.test_fraction is not None:
             raise ValueError("--test-fraction does not apply, as there is a test set already.")
+        train, test, preprocessing = prepared(train, test, settings)
+        return partitioned(train, settings, has_clients), test, preprocessing
+
+
+def read_examples(settings: argparse.Namespace) -> tuple[FederatedDataset, FederatedDataset | None]:
+    """`--data`, and its test set if it has one, before anything is held out, filled or scaled."""
+    with in_terms_of_flags():
+        options = _reading_options(settings)
+        raw = read(settings.data, options)
+        train = _examples(raw, settings.data, options)
+        options.allows_new_classes = can_be_fitted(train)
+        if (test := _test_set(raw, settings, options)) is not None:
+            _check_labels_agree(train, test)
+        return train, test
+
+
+def prepared(
+    train: FederatedDataset, test: FederatedDataset, settings: argparse.Namespace
+) -> Prepared:
+    """Prepares both by what `train` holds. They are parts of what `read_examples` gave."""
+    is_classifier, preprocessing = not _is_regression(settings), None
+    counts_classes = is_classifier and not ("y" in train.classes or is_name(settings.data))
+    with in_terms_of_flags():
+        if train.feature_names and is_classifier:
+            train, test = _with_named_labels(train, test)
+            if unseen := _unseen_labels(train, test):
+                warn(f"No training row has the test labels {listing(list(map(repr, unseen)), 10)}.")
+        if can_be_fitted(train) and can_be_fitted(test):
+            preprocessing = Preprocessing.fit(train, classes=_classes_of_run(train, settings))
+            train, test = preprocessing.apply(train), preprocessing.apply(test)
         shapes = [row_shape(split, "x") for split in (train, test)]
         if shapes[0] != shapes[1]:
             raise ValueError(
                 f"The training examples of {settings.data} have shape {shapes[0]}, but its test "
                 f"examples have shape {shapes[1]}."
             )
-        if train.feature_names:
+        if train.feature_names and preprocessing is None:  # It was saved after it was scaled.
             train, test = data.standardize(train, test)
-            if not _is_regression(settings):
-                train, test = _numbered_from_zero(train, test)
-        if not (_is_regression(settings) or "y" in train.classes or is_name(settings.data)):
-            train = with_fitted(train, "the number of classes")  # It decides the model's shape.
-        return partitioned(train, settings, has_clients), test
+    if counts_classes:
+        train = with_fitted(train, "the number of classes")  # It decides the model's shape.
+    return train, test, preprocessing
+
+
+def _classes_of_run(train: FederatedDataset, settings: argparse.Namespace) -> dict[str, Any]:
+    """A run that resumes keeps its features' classes, which decide the shape of its model."""
+    out = Path(settings.out).expanduser() if getattr(settings, "out", None) else None
+    if out is None or not any(out.glob("checkpoint-*.fc")):
+        return {}
+    # A run that saved no preprocessing had the classes of the test rows too.
+    is_saved = (out / PREPROCESSING).exists()
+    classes = Preprocessing.load(out / PREPROCESSING).classes if is_saved else train.classes
+    return {n: c for n, c in classes.items() if n in train.classes and n not in train.columns}
+
+
+def _unseen_labels(train: FederatedDataset, test: FederatedDataset) -> list[str]:
+    if "y" not in train.classes or "y" not in test.classes or is_text(train):
+        return []
+    return sorted(_labels(test) - _labels(train))
+
+
+def _labels(dataset: FederatedDataset) -> set[str]:
+    names = dict(enumerate(dataset.classes["y"]))
+    return {names.get(i, str(i)) for i in np.unique(dataset.columns["y"]).tolist()}
+
+
+def _check_labels_agree(train: FederatedDataset, test: FederatedDataset) -> None:
+    """A test set that spells its labels in another way would score 0."""
+    if unseen := _unseen_labels(train, test):
+        seen = sorted(_labels(train))
+        misspelled = [name for twin, name in lookalikes(seen + unseen) if name in unseen]
+        if misspelled or len(unseen) == len(_labels(test)):
+            raise ValueError(
+                f"The test data has the labels {listing(list(map(repr, unseen)), 10)}, but the "
+                f"training data {listing(list(map(repr, seen)), 10)}. Say which are the same "
+                "with --label-map OLD=NEW."
+            )
 
 
 def _is_regression(settings: argparse.Namespace) -> bool:
@@ -158,19 +283,31 @@ def _is_regression(settings: argparse.Namespace) -> bool:
 
 def _reading_options(settings: argparse.Namespace) -> Options:
     options = Options(**{name: getattr(settings, name) for name in _READING_FLAGS})
+    if settings.missing == "error" and options.drop_missing:
+        raise ValueError("--missing error and --drop-missing contradict each other.")
+    options.drop_missing |= settings.missing == "drop"
+    options.keep_missing, options.finds_label = settings.missing == "impute", True
     options.shapes = {"x": settings.input_shape} if getattr(settings, "input_shape", None) else None
     return options
 
 
 @contextlib.contextmanager
 def in_terms_of_flags() -> Iterator[None]:
-    """Errors name the keywords of `load`, but here the user has flags."""
-    names = "|".join([*_READING_FLAGS, *(name for name, _ in _PARTITIONS.values())])
+    """Errors and warnings name the keywords of `load`, but here the user has flags."""
+    names = [*_READING_FLAGS, *(name for name, _ in _PARTITIONS.values())]
+    flags = {name: flag_name(name) for name in names} | {"keep_missing": "--missing impute"}
+    show = warnings.showwarning
+
+    def reworded(message: object) -> str:
+        return re.sub(r"`(\w+)`", lambda match: flags.get(match[1], match[0]), str(message))
+
+    warnings.showwarning = lambda message, *where: show(reworded(message), *where)
     try:
         yield
     except ValueError as error:
-        message = re.sub(f"`({names})`", lambda match: flag_name(match[1]), str(error))
-        raise ValueError(message) from None
+        raise ValueError(reworded(error)) from None
+    finally:
+        warnings.showwarning = show
 
 
 def _examples(raw: FederatedDataset, source: str, options: Options) -> FederatedDataset:
@@ -181,16 +318,10 @@ def _examples(raw: FederatedDataset, source: str, options: Options) -> Federated
             return raw
         if "snippets" in columns or not is_numeric.get("x", True):
             return data.encode_characters(raw, "snippets" if "snippets" in columns else "x")
-        if (label := _usual_label(columns)) is None:
+        if (label := options.label_among(columns)) is None:
             raise ValueError(f"Say with --label-column which of {list(columns)} to predict.")
         options = dataclasses.replace(options, label_column=label)
     return arranged(raw, source, options)
-
-
-def _usual_label(columns: Collection[str]) -> str | None:
-    """The one column that is named as labels usually are."""
-    found = list(filter(None, (match_column(name, columns) for name in LABEL_NAMES)))
-    return found[0] if len(found) == 1 else None
 
 
 def _test_set(
@@ -204,7 +335,7 @@ def _test_set(
         test = read(source, options)
         if test.fingerprint == raw.fingerprint:
             raise ValueError(f"--test-data {source} is the training data. Check --test-split.")
-        return _examples(_in_order_of(raw, test), source, options)
+        return _examples(_in_order_of(raw, test, options), source, options)
     split = settings.test_split or re.sub("(?i)train", "test", options.split or "train")
     if split.casefold() == (options.split or "train").casefold():
         if settings.test_split is not None:
@@ -217,10 +348,12 @@ def _test_set(
         if settings.test_split is not None:
             raise
         return None
-    return _examples(_in_order_of(raw, test), settings.data, options)
+    return _examples(_in_order_of(raw, test, options), settings.data, options)
 
 
-def _in_order_of(train: FederatedDataset, test: FederatedDataset) -> FederatedDataset:
+def _in_order_of(
+    train: FederatedDataset, test: FederatedDataset, options: Options
+) -> FederatedDataset:
     """Another file may list the same columns in another order, or another letter case."""
     wanted, columns = list(train._contents.columns), list(test._contents.columns)
     names = {name: match_column(name, test._contents.columns) for name in wanted}
@@ -230,7 +363,7 @@ def _in_order_of(train: FederatedDataset, test: FederatedDataset) -> FederatedDa
         )
     if columns != wanted:
         test = test.map(lambda rows: {name: rows[str(own)] for name, own in names.items()})
-    if test.classes != train.classes:
+    if test.classes != train.classes and not options.allows_new_classes:
         raise ValueError(
             f"The classes are {train.classes} in training, but {test.classes} in testing."
         )
@@ -242,20 +375,19 @@ def _held_out(whole: FederatedDataset, settings: argparse.Namespace) -> Pair:
     return split(whole, settings.test_fraction or _TEST_FRACTION, seed=settings.seed)
 
 
-def _numbered_from_zero(train: FederatedDataset, test: FederatedDataset) -> Pair:
-    """A table's labels may be -1 and 1, or 2 and 4."""
+def _with_named_labels(train: FederatedDataset, test: FederatedDataset) -> Pair:
+    """A table's labels may be -1 and 1, or 2 and 4. They become the names of classes 0 and 1."""
     labels = np.unique(np.concatenate([train.columns["y"], test.columns["y"]]))
-    if (
-        labels.dtype.kind != "i"
-        or labels[0] == 0 == labels[-1] - len(labels) + 1
-        or "y" in train.classes
-    ):
+    if labels.dtype.kind != "i" or "y" in train.classes:
         return train, test
 
-    def renumber(rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return rows | {"y": np.searchsorted(labels, rows["y"]).astype(np.int32)}
+    def numbered(split: FederatedDataset) -> FederatedDataset:
+        split = split.map(lambda r: r | {"y": np.searchsorted(labels, r["y"]).astype(np.int32)})
+        classes = split.classes | {"y": tuple(map(str, labels.tolist()))}
+        return split._with(dataclasses.replace(split._contents, classes=classes))
 
-    return with_fitted(train.map(renumber), CLASS_LISTS), test.map(renumber)
+    is_from_zero = labels[0] == 0 == labels[-1] - len(labels) + 1
+    return numbered(train if is_from_zero else with_fitted(train, CLASS_LISTS)), numbered(test)
 
 
 def partitioned(

@@ -1,6 +1,7 @@
 """Federated data sets: building, loading, dividing and saving them."""
 
 from ._dataset import FederatedDataset
+from ._fitted import Preprocessing
 from ._load import load
 from ._named import synthetic
 from ._partitions import (
@@ -17,6 +18,7 @@ from ._torch import from_torch
 
 __all__ = [
     "FederatedDataset",
+    "Preprocessing",
     "encode_characters",
     "encode_tokens",
     "from_torch",

@@ -1,14 +1,13 @@
 """Numbers the client ids and the text labels of a table, over all its batches."""
 
+import itertools
 import json
+import re
 import unicodedata
-import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-
-from fedjax_core._util._text import printable
 
 from ._cells import (
     MISSING,
@@ -21,6 +20,7 @@ from ._cells import (
     plain,
     seem_numbers,
 )
+from ._sources import warn
 from ._storage import aligned, frozen
 
 # The distinct names, each row's index into them, and which rows have none.
@@ -44,7 +44,7 @@ def encode(cells: Any, missing: Sequence[str]) -> Coded:
     return names, codes, as_mask(lacking)[codes] if pc.any(lacking).as_py() else None
 
 
-def encode_ids(cells: Any, batch: Batch, column: str) -> Coded:
+def encode_ids(cells: Any, batch: Batch, column: str, missing: Sequence[str]) -> Coded:
     pa, pc = arrow()
     try:
         if pa.types.is_floating(cells.type):  # pandas makes floats of integers with gaps.
@@ -55,17 +55,29 @@ def encode_ids(cells: Any, batch: Batch, column: str) -> Coded:
         raise ValueError(
             f"Column {column!r} of {batch.source} must hold integers or text, not {cells.type}."
         ) from None
-    return encode(cells, [""])
+    return encode(cells, missing)
 
 
-def warn_of_lookalikes(names: Collection[str], what: str) -> None:
+def lookalikes(names: Collection[str]) -> Iterator[tuple[str, str]]:
     """Such as "Ill" and "ill.". Single letters are classes of their own in character data."""
     seen: dict[str, str] = {}
     for name in names if len(names) <= _MAX_COMPARED else ():
         key = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
-        if len(key) > 1 and (twin := seen.setdefault(key, name)) != name:
-            warnings.warn(printable(f"{twin!r} and {name!r} are different {what}."), stacklevel=2)
-            return
+        twin = seen.setdefault(key.removesuffix(".0"), name)
+        if twin != name and max(len(twin), len(name)) > 1:
+            yield twin, name
+
+
+def warn_of_lookalikes(names: Collection[str], what: str) -> None:
+    for twin, name in itertools.islice(lookalikes(names), 1):
+        warn(f"{twin!r} and {name!r} are different {what}.")
+
+
+def _other_spelling(name: str) -> str:
+    """One program writes the code 6 as 6.0, and another does not."""
+    if not re.fullmatch(r"-?\d+(\.0)?", name):
+        return name
+    return name.removesuffix(".0") if "." in name else f"{name}.0"
 
 
 class Names:
@@ -89,6 +101,9 @@ class Names:
         kinds = {part.type for part in self._parts}  # Each file has its own.
         common = pa.int64() if all(map(pa.types.is_integer, kinds)) else pa.large_string()
         names = pa.concat_arrays([p.cast(common) if len(kinds) > 1 else p for p in self._parts])
+        if len(self._parts) > 1:  # Most names are in every batch, and need sorting only once.
+            names, places = distinct(pa.chunked_array([names]))
+            codes = places.take(codes)
         is_used = np.zeros(len(names), bool)
         is_used[codes] = True
         if is_used.all() and as_mask(pc.less(names[:-1], names[1:])).all():
@@ -97,19 +112,27 @@ class Names:
         order = used[pc.sort_indices(names.take(used)).to_numpy()]
         names = names.take(order)
         is_new = np.concatenate([[True], as_mask(pc.not_equal(names[1:], names[:-1]))])
-        ranks = np.zeros(self._count, np.int32)
+        ranks = np.zeros(len(is_used), np.int32)
         ranks[order] = np.cumsum(is_new) - 1
         return names.filter(is_new), ranks.take(codes)
 
 
 class Classes(Names):
-    """One column. Its classes are the `given` ones, or else all that occur, sorted."""
+    """One column. Its classes are the `given` ones, or else all that occur.
+
+    Those in `first` come first, and the others are sorted. A missing class has the number -1.
+    """
 
     def __init__(
-        self, column: str, given: Sequence[str] | None, guessed_from: Batch | None
+        self,
+        column: str,
+        missing: Sequence[str],
+        given: Sequence[str] | None,
+        first: Sequence[str],
+        guessed_from: Batch | None,
     ) -> None:
         super().__init__()
-        self._column, self.given = column, given
+        self._column, self._missing, self.given, self._first = column, missing, given, first
         self._suspect = _first_word(guessed_from, column) if guessed_from else None
         self._elsewhere: set[str] = set()
 
@@ -120,9 +143,13 @@ class Classes(Names):
         if pa.types.is_nested(cells.type):
             raise ValueError(f"Column {self._column!r} of {batch.source} has several values a row.")
         cells = cells if is_string(cells.type) else cells.cast(pa.string())
-        names, codes, lacking = encode(cells, [m for m in MISSING if m not in (self.given or ())])
+        names, codes, lacking = encode(cells, self._missing)
+        if lacking is not None:
+            is_missing = pc.is_in(names, pa.array([*self._missing, None], names.type))
+            names = pc.if_else(is_missing, "", names)
         if self.given is not None:
-            unknown = ~as_mask(pc.is_in(names, pa.array(self.given, names.type)))[codes]
+            known = [*self.given, *map(_other_spelling, self.given)]
+            unknown = ~as_mask(pc.is_in(names, pa.array(known, names.type)))[codes]
             if len(rows := np.flatnonzero(unknown if lacking is None else unknown & ~lacking)):
                 name = names[codes[rows[0]]].as_py()
                 raise ValueError(
@@ -152,12 +179,16 @@ class Classes(Names):
         if self._suspect and seem_numbers(found, np.bincount(codes)):
             raise not_a_number(*self._suspect)
         found = found.to_pylist()
-        known = {*found, *self._elsewhere}
-        if self._elsewhere:  # The other splits also count the rows that this one drops.
-            known |= {name for part in self._parts for name in part.to_pylist()} - {None, *MISSING}
-        names = tuple(self.given or sorted(known))
-        warn_of_lookalikes(names, f"classes in column {self._column!r} of {source}")
-        number = {name: i for i, name in enumerate(names)}
+        what = f"in column {self._column!r} of {source}"
+        first = list(self.given or self._first)
+        others = {*found, *self._elsewhere} - {"", *first, *map(_other_spelling, first)}
+        twins = sorted(n for n in others if "." in n and n != _other_spelling(n) in others)
+        if twins:
+            warn(f"{twins[0]!r} and {_other_spelling(twins[0])!r} are read as one class {what}.")
+        names = (*first, *sorted(others - {*twins}))
+        warn_of_lookalikes(names, f"classes {what}")
+        number = {"": -1} | {_other_spelling(name): i for i, name in enumerate(names)}
+        number |= {name: i for i, name in enumerate(names)}
         codes = codes if order is None else codes.take(order)
         numbers = np.array([number[name] for name in found], np.int32)
         return frozen(numbers.take(codes, out=aligned(codes.shape, np.int32))), names

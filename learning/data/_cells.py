@@ -1,6 +1,7 @@
 """Turns a table's cells into numbers, arrays and images. A bad cell is never silently NaN."""
 
 import dataclasses
+import functools
 import io
 import warnings
 from collections.abc import Callable
@@ -25,6 +26,7 @@ Values = tuple[np.ndarray, np.ndarray | None]  # And which rows are missing, if 
 _IMAGE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
 
 
+@functools.cache
 def arrow() -> tuple[Any, Any]:
     return require("pyarrow", "data"), require("pyarrow.compute", "data")
 
@@ -66,6 +68,8 @@ def counted_from(first: int) -> Callable[[int], int]:
 def seem_numbers(cells: Any, counts: np.ndarray | None = None) -> bool:
     """Whether a tenth of the filled cells look like numbers. Then the others are mistakes."""
     pa, pc = arrow()
+    if _cast_if_clean(cells, None) is not None:
+        return True
     cells = pc.utf8_trim_whitespace(cells.fill_null(""))
     filled = ~as_mask(pc.is_in(cells, pa.array(MISSING, cells.type)))
     numbers = as_mask(pc.match_substring_regex(cells, NUMBER_LIKE))
@@ -78,30 +82,55 @@ def as_mask(values: Any) -> np.ndarray:
 
 
 def parse_numbers(cells: Any, batch: Batch, name: str, floats: str) -> Values:
-    """Integers if the cells are written as such, or else floats."""
+    """Integers if the cells are written as such, or else floats. A missing one becomes 0."""
     pa, pc = arrow()
-    values = missing = None
-    if batch.decimal == "," and not pc.any(pc.match_substring(cells, ".")).as_py():
-        values = _cast_if_clean(pc.replace_substring(cells, ",", "."))
-    elif batch.decimal != ",":
-        values = _cast_if_clean(cells)
-    if values is None or not np.isfinite(values).all():
-        cells, missing = _tidied(cells, batch, name)
+    values, missing = _cast_if_clean(cells, batch.decimal), None
+    if values is None:
+        cells, missing = _without_missing(cells)
+        values = _cast_if_clean(cells, batch.decimal)
+    if values is None:
+        written, padded = _without_missing(pc.utf8_trim_whitespace(cells))
+        missing = padded if missing is None else missing if padded is None else missing | padded
+        cells = _tidied(written, batch.decimal)
+        if cells.null_count:
+            row = pc.index(cells.is_null(), True).as_py()
+            raise not_a_number(batch, row, name, written[row].as_py())
         values = pc.cast(cells, pa.float64()).to_numpy()
-    is_decimal = pc.match_substring_regex(cells[:_PROBE_ROWS], "[.,eE]")
-    if not pc.any(is_decimal).as_py() and np.all(values == np.rint(values)):
+    is_whole = all(np.all(part == np.rint(part)) for part in (values[:_PROBE_ROWS], values))
+    if is_whole and not pc.any(pc.match_substring_regex(cells[:_PROBE_ROWS], "[.,eE]")).as_py():
         if np.abs(values).max() < 2**53:
             return values.astype(np.int64), missing
         if (exact := _cast(cells, "int64")) is not None:
             return exact, missing
-    values = pa.array(values).cast(floats).to_numpy()
+    with np.errstate(over="ignore"):
+        values = values.astype(floats)
     _check_finite(values, batch, name)
     return values, missing
 
 
-def _cast_if_clean(cells: Any) -> np.ndarray | None:
+def numbers_in(cells: Any, decimal: str | None) -> np.ndarray | None:
+    """Floats with NaN for each cell that is no number, or None if the column can hold none."""
+    pa, pc = arrow()
+    if is_string(cells.type):
+        if (values := _cast_if_clean(cells, decimal)) is not None:
+            return values
+        cells = _tidied(pc.utf8_trim_whitespace(cells), decimal)
+    elif pa.types.is_floating(cells.type):
+        return cells.to_numpy()
+    elif not (pa.types.is_integer(cells.type) or pa.types.is_decimal(cells.type)):
+        return None
+    return cells.cast(pa.float64(), safe=False).to_numpy()
+
+
+def _cast_if_clean(cells: Any, decimal: str | None) -> np.ndarray | None:
+    pc = arrow()[1]
+    if decimal == ",":
+        if pc.any(pc.match_substring(cells, ".")).as_py():
+            return None
+        cells = pc.replace_substring(cells, ",", ".")
     # A cast that fails is slow for each bad cell, so a few are tried first.
-    return None if cells.null_count or _cast(cells[:_PROBE_ROWS]) is None else _cast(cells)
+    values = None if cells.null_count or _cast(cells[:_PROBE_ROWS]) is None else _cast(cells)
+    return values if values is not None and np.isfinite(values).all() else None
 
 
 def _cast(cells: Any, dtype: str = "float64") -> np.ndarray | None:
@@ -112,18 +141,21 @@ def _cast(cells: Any, dtype: str = "float64") -> np.ndarray | None:
         return None
 
 
-def _tidied(cells: Any, batch: Batch, name: str) -> tuple[Any, np.ndarray | None]:
-    """Cells that Arrow can cast, with 0 for a missing one."""
+def _without_missing(cells: Any) -> tuple[Any, np.ndarray | None]:
     pa, pc = arrow()
-    mark = batch.decimal or "."
-    written = pc.utf8_trim_whitespace(cells.fill_null(""))
-    is_missing = pc.is_in(written, pa.array(MISSING, cells.type))
-    cells = pc.replace_substring(pc.if_else(is_missing, "0", written), "\u2212", "-")
+    is_missing = pc.is_in(cells, pa.array([*MISSING, None], cells.type))
+    if not pc.any(is_missing).as_py():
+        return cells, None
+    return pc.if_else(is_missing, "0", cells), as_mask(is_missing)
+
+
+def _tidied(cells: Any, decimal: str | None) -> Any:
+    """Cells that Arrow can cast, with a null for each that is no plain number."""
+    pc, mark = arrow()[1], decimal or "."
+    cells = pc.replace_substring(cells, "\u2212", "-")
     pattern = rf"^[-+]?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][-+]?\d+)?$"
-    if (row := pc.index(pc.match_substring_regex(cells, pattern), False).as_py()) >= 0:
-        raise not_a_number(batch, row, name, written[row].as_py())
-    cells = pc.utf8_ltrim(pc.replace_substring(cells, ",", ".") if mark == "," else cells, "+")
-    return cells, as_mask(is_missing) if pc.any(is_missing).as_py() else None
+    cells = pc.if_else(pc.match_substring_regex(cells, pattern), cells, None)
+    return pc.utf8_ltrim(pc.replace_substring(cells, ",", ".") if mark == "," else cells, "+")
 
 
 def not_a_number(batch: Batch, row: int, name: str, cell: str) -> ValueError:
@@ -134,7 +166,7 @@ def not_a_number(batch: Batch, row: int, name: str, cell: str) -> ValueError:
     return ValueError(
         f"{batch.where(row, name)}, holds {cell[:60]!r}, which is not a plain number. {hint}"
         "Correct the cell, or list the column in `drop_columns`, or in `class_columns` if it holds "
-        "categories."
+        "categories. If the cell stands for a missing value, list it in `missing_values`."
     )
 
 
@@ -161,6 +193,9 @@ def _typed_values(column: Any, batch: Batch, name: str) -> Values:
                 f"Column {name!r} of {batch.source} has permuted axes. Store it plain."
             )
         declared, column = column.type.shape, column.storage
+    if pa.types.is_floating(column.type):  # A null becomes NaN.
+        values = column.to_numpy(zero_copy_only=False)
+        return values, None if (is_finite := np.isfinite(values)).all() else ~is_finite
     present = np.flatnonzero(as_mask(column.is_valid())) if column.null_count else None
     items = column if present is None else column.drop_null()
     shape = [len(items)]
@@ -229,11 +264,13 @@ def checked_values(column: Any, batch: Batch, name: str, floats: str) -> Values:
 def _images(files: Any, batch: Batch, name: str) -> Values:
     pillow, images = require("PIL.Image", "data"), list[np.ndarray]()
     present = np.flatnonzero(as_mask(files.is_valid()))
+    turn_upright = require("PIL.ImageOps", "data").exif_transpose
     with warnings.catch_warnings():
         warnings.simplefilter("error", pillow.DecompressionBombWarning)
         for row, contents in zip(present.tolist(), files.drop_null().to_pylist(), strict=True):
             try:
                 with pillow.open(io.BytesIO(contents), formats=_IMAGE_FORMATS) as image:
+                    turn_upright(image, in_place=True)  # As Hugging Face's own decoder does.
                     mode = {"P": "RGB", "1": "L"}.get(image.mode)
                     images.append(np.asarray(image.convert(mode) if mode else image))
             except (OSError, SyntaxError, ValueError, Warning, pillow.DecompressionBombError) as e:

@@ -137,6 +137,10 @@ def read_leaf(paths: Sequence[Path], options: Options) -> Contents:
             if user in homes:
                 raise ValueError(f"User {user!r} is in {homes[user]} and again in {path}.")
             homes[user] = path
+            # LEAF's script skips the test windows that overlap the training text, but counts them.
+            x = data["x"]
+            if x and isinstance(x, list) and isinstance(x[0], str):
+                count = len(x) if count == len(x) + len(x[0]) - 1 else count
             rows.add_client(user, _leaf_columns(data), count)
     return rows.finish()
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ._storage import (
     Column,
+    SharedFile,
     Spool,
     Text,
     TextSpool,
@@ -226,13 +227,15 @@ class Collector:
         self._first, self._types = where, {name: describe(c) for name, c in columns.items()}
         # Shared out by size, so that all the columns leave memory at about the same time.
         sizes = [column.nbytes + 1 for column in columns.values()]
-        total = sum(sizes)
+        total, shared = sum(sizes), SharedFile(len(columns))
         for (name, column), size in zip(columns.items(), sizes, strict=True):
             limit = memory_budget() * size // total
+            # Only a small column shares a file, as it is then joined in memory.
+            file = shared if shared.is_needed and 16 * size < total else None
             if isinstance(column, Text):
-                self._spools[name] = TextSpool(column.is_bytes, limit)
+                self._spools[name] = TextSpool(column.is_bytes, limit, file)
             else:
-                self._spools[name] = Spool(column.shape[1:], column.dtype, limit)
+                self._spools[name] = Spool(column.shape[1:], column.dtype, limit, file)
 
     def _append(self, name: str, column: Column, where: str) -> None:
         spool = self._spools[name]
@@ -259,10 +262,15 @@ class Collector:
     ) -> dict[str, Column]:
         """Read-only columns with all the rows, or with those in `order`, which `take` gathers."""
         spools, self._spools = self._spools, {}
-        if order is None:
-            return {name: spool.finish() for name, spool in spools.items()}
-        take = take or (lambda column: take_rows(column, order))
-        columns = threaded_map(lambda spool: take(spool.joined()), spools.values(), len(order))
+        shared, is_large = SharedFile(len(spools)), self.nbytes > memory_budget()
+        take = take or (lambda column: take_rows(column, order))  # type: ignore[arg-type]
+
+        def finished(spool: Any) -> Column:
+            return shared.pooled(
+                spool.finish() if order is None else take(spool.joined()), is_large
+            )
+
+        columns = threaded_map(finished, spools.values(), self.nbytes // 16)
         return dict(zip(spools, columns, strict=True))
 
 

@@ -11,9 +11,12 @@ import numpy as np
 from fedjax_core._util._checks import check_integer
 
 from ._columns import Collector, describe, num_rows
-from ._storage import Column, Text, blocks, raw_bytes, release, take_rows
+from ._storage import Column, SharedFile, Text, blocks, raw_bytes, release, take_rows
 
 CLASS_LISTS = "the class lists"
+SCALING = "the features' means and deviations"
+# What a saved folder stands for if it does not say, as those of the first release do not.
+UNRECORDED = "any scaling or class lists that the data set was saved with"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Contents:
     classes: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     feature_names: tuple[str, ...] = ()
     fitted: tuple[str, ...] = ()
+    # How a table was read, as plain data, so that new rows can be read in the same way.
+    reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def with_fitted(self, *phrases: str) -> "Contents":
         """Records that these things were computed from the examples."""
@@ -33,7 +38,8 @@ class Contents:
 
     def regrouped(self, client_ids: np.ndarray, sizes: np.ndarray, order: np.ndarray) -> "Contents":
         """The rows in `order`, under new owners."""
-        columns = {name: take_rows(column, order) for name, column in self.columns.items()}
+        shared = SharedFile(len(self.columns))
+        columns = {name: shared.pooled(take_rows(c, order)) for name, c in self.columns.items()}
         return dataclasses.replace(self, columns=columns, client_ids=client_ids, sizes=sizes)
 
     def fingerprint(self) -> str:

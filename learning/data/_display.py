@@ -27,7 +27,8 @@ def _find_label(contents: Contents) -> str | None:
 
 
 def _holds_classes(column: Any) -> bool:
-    return isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "biu"
+    is_whole = isinstance(column, np.ndarray) and column.dtype.kind in "biu"
+    return is_whole and column.shape[1:] in ((), (1,))
 
 
 def _class_name(contents: Contents, label: str, value: Any) -> str:
@@ -61,7 +62,7 @@ def _labels(contents: Contents, label: str) -> dict[str, Any] | None:
     column = contents.columns[label]
     if not _holds_classes(column):
         return None
-    values, classes, totals = np.unique(column[:], return_inverse=True, return_counts=True)
+    values, classes, totals = np.unique(column[:].ravel(), return_inverse=True, return_counts=True)
     if len(values) > _MAX_CLASSES:
         return None
     sizes = contents.sizes[contents.sizes > 0]
@@ -212,7 +213,7 @@ def plot_labels(contents: Contents, label: str | None, max_clients: int, ax: Any
 def _shares(contents: Contents, label: str, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     sizes = contents.sizes[shown]
     labels = contents.columns[label][:][rows_of(np.cumsum(contents.sizes)[shown] - sizes, sizes)]
-    values, classes = np.unique(labels, return_inverse=True)
+    values, classes = np.unique(labels.ravel(), return_inverse=True)
     counts = np.zeros((len(shown), len(values)))
     np.add.at(counts, (np.repeat(np.arange(len(shown)), sizes), classes), 1)
     return values, counts / sizes[:, None]

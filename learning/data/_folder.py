@@ -2,8 +2,9 @@
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,13 +13,15 @@ from fedjax_core._util._files import replacing
 from fedjax_core._util._text import printable
 
 from ._client_ids import as_id_array
-from ._contents import Contents
-from ._storage import Column, Text, blocks, map_file, raw_bytes
+from ._contents import UNRECORDED, Contents
+from ._sources import VALUE_OPTIONS
+from ._storage import Column, SharedFile, Text, blocks, map_file, raw_bytes
+
+T = TypeVar("T")
 
 MANIFEST = "fedjax-core.json"
-_FORMAT, _VERSION = "fedjax-core data set", 1
-# What a folder stands for if its manifest has no `fitted`, as those of the first release have not.
-_UNRECORDED = ("any scaling or class lists that the data set was saved with",)
+_FORMAT = "fedjax-core data set"
+_VERSION = 2  # Version 1 has no `reading`, and is still written for data that needs none.
 
 
 def write_folder(contents: Contents, fingerprint: str, path: Path) -> None:
@@ -34,7 +37,7 @@ def write_folder(contents: Contents, fingerprint: str, path: Path) -> None:
         (partial / "client_ids.json").write_text(json.dumps(contents.client_ids.tolist()))
         manifest = {
             "format": _FORMAT,
-            "version": _VERSION,
+            "version": 1,
             "fingerprint": fingerprint,
             "columns": [
                 {"name": name, "dtype": _write_column(partial, number, column)}
@@ -43,8 +46,10 @@ def write_folder(contents: Contents, fingerprint: str, path: Path) -> None:
             "classes": dict(contents.classes),
             "feature_names": contents.feature_names,
         }
-        if contents.fitted != _UNRECORDED:
+        if contents.fitted != (UNRECORDED,):
             manifest["fitted"] = contents.fitted
+        if contents.reading.keys() & VALUE_OPTIONS:
+            manifest.update(version=_VERSION, reading=contents.reading)
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", newline="\n")
 
 
@@ -71,18 +76,39 @@ def _description(dtype: np.dtype) -> str:
 
 def read_folder(path: Path) -> tuple[Contents, str]:
     """The contents, with their columns mapped, and their fingerprint."""
+
+    def build(manifest: dict[str, Any]) -> tuple[Contents, str]:
+        return _read_contents(path, manifest), str(manifest["fingerprint"])
+
+    return read_versioned(
+        path / MANIFEST, _FORMAT, _VERSION, build, f"{path} is a damaged data set"
+    )
+
+
+def read_versioned(
+    file: Path, kind: str, newest: int, build: Callable[[dict[str, Any]], T], if_damaged: str
+) -> T:
+    """Builds a value from a JSON object that states its format and version."""
+    text = file.read_bytes()
     try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
-        if manifest["format"] != _FORMAT:
-            raise ValueError(f"{MANIFEST} is of another format")
-        if manifest["version"] == _VERSION:
-            return _read_contents(path, manifest), str(manifest["fingerprint"])
-    except (ValueError, TypeError, LookupError, AttributeError, FileNotFoundError) as error:
-        cause = f"{MANIFEST} lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path} is a damaged data set: {cause}. Save it again.") from None
+        fields = json.loads(text)
+        if fields["format"] != kind:
+            raise ValueError(f"{file.name} is of another format")
+        if fields["version"] in range(1, newest + 1):
+            return build(fields)
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        FileNotFoundError,
+        RecursionError,
+    ) as error:
+        cause = f"{file.name} lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{if_damaged}: {cause}. Save it again.") from None
     raise ValueError(
-        f"{path} has format version {manifest['version']}, but this release reads version "
-        f"{_VERSION}. Upgrade fedjax-core."
+        f"{file} has format version {fields['version']}, but this release reads up to version "
+        f"{newest}. Upgrade fedjax-core."
     )
 
 
@@ -92,6 +118,7 @@ def _read_contents(path: Path, manifest: dict[str, Any]) -> Contents:
     if not len(ids) or sizes.shape != ids.shape or sizes.min() < 0 or np.any(ids[1:] <= ids[:-1]):
         raise ValueError("its client ids and sizes do not agree")
     columns: dict[str, Column] = {}
+    shared = SharedFile(len(manifest["columns"]))
     for number, entry in enumerate(manifest["columns"]):
         name, file = str(entry["name"]), path / f"column-{number}.npy"
         if entry["dtype"] in ("str", "bytes"):
@@ -102,11 +129,13 @@ def _read_contents(path: Path, manifest: dict[str, Any]) -> Contents:
             columns[name] = Text(buffer, offsets, entry["dtype"] == "bytes")
         else:
             columns[name] = _map_array(file, jnp.dtype(entry["dtype"]))
+        columns[name] = shared.pooled(columns[name])
     if {len(column) for column in columns.values()} != {sizes.sum()}:
         raise ValueError(f"its columns do not all have the {sizes.sum():,} rows of its clients")
     classes = {name: tuple(names) for name, names in manifest["classes"].items()}
-    fitted = tuple(printable(str(phrase)) for phrase in manifest.get("fitted", _UNRECORDED))
-    return Contents(columns, ids, sizes, classes, tuple(manifest["feature_names"]), fitted)
+    fitted = tuple(printable(str(phrase)) for phrase in manifest.get("fitted", [UNRECORDED]))
+    features, reading = tuple(manifest["feature_names"]), dict(manifest.get("reading", {}))
+    return Contents(columns, ids, sizes, classes, features, fitted, reading)
 
 
 def _map_array(path: Path, dtype: Any) -> np.ndarray:

@@ -1,7 +1,8 @@
 """One function that reads every source."""
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ._dataset import FederatedDataset, from_contents
 from ._named import NAMES, is_name, read_named
 from ._paths import read_path, without_dropped_columns
 from ._preprocessing import reshaped, with_label
-from ._sources import TABLE_OPTIONS, TEXT_FILE_OPTIONS, Options, match_column
+from ._sources import TABLE_OPTIONS, TEXT_FILE_OPTIONS, Options, matching
 from ._table import read_table
 from ._typed_tables import frame_batch, is_table
 
@@ -35,6 +36,13 @@ def load(
     decimal: str | None = None,
     encoding: str | None = None,
     skip_rows: int | None = None,
+    ignore_quotes: bool = False,
+    keep_columns: Sequence[str] = (),
+    keep_missing: bool = False,
+    missing_values: Sequence[str | float] | Mapping[str, Sequence[str | float]] = (),
+    not_missing: Sequence[str] = (),
+    missing_as_class: Sequence[str] = (),
+    label_map: Mapping[Any, str | float] | None = None,
 ) -> FederatedDataset:
     """Reads a data set. If the source names no owners, a single client, 0, holds every example.
 
@@ -43,7 +51,8 @@ def load(
 
     Args:
       name_or_path: A name: "digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "emnist",
-        "femnist", "shakespeare" or "synthetic(1,1)". A file or a folder: TensorFlow Federated's or
+        "femnist", "shakespeare" or "synthetic(1,1)". The background of "emnist" is 0, and that of
+        "femnist" is 1. A file or a folder: TensorFlow Federated's or
         FedJAX's SQLite, HDF5, LEAF's JSON, Parquet, CSV, TSV, NPZ, IDX, a play, or what `save`
         wrote. Or a pandas DataFrame, an Arrow table, or a mapping from client id to columns.
       split: By default "train", or the only split.
@@ -58,12 +67,23 @@ def load(
       classes: The class names of each column, in order. To number a test file as the training
         file is numbered, pass `train.classes`.
       drop_missing: Leaves out rows of a table that lack a value, which is otherwise an error.
+        A warning counts them. With `keep_missing`, only rows that cannot be kept are left out.
       shapes: The shape of one example, by column, for formats that store it flat.
       column_names: For a CSV file without a header.
-      delimiter: By default a comma, a semicolon, a tab or a bar, whichever fits.
+      delimiter: By default a comma, a semicolon, a tab or a bar, whichever fits. It may be longer.
       decimal: "." or ",". By default, whichever the numbers show.
       encoding: By default UTF-8.
       skip_rows: The number of lines above the header. By default a title is recognised.
+      ignore_quotes: Reads quotes as ordinary characters, which do not enclose cells.
+      keep_columns: The only columns of a table to read, beside those that other keywords name.
+      keep_missing: Keeps rows that lack a feature, for `Preprocessing` to fill in. Until then a
+        missing value is NaN, or -1 in a column of classes. A label or a client is still needed.
+      missing_values: Further codes for a missing value, such as `[-9999]`, or `{"chol": [0]}` for
+        one column. The usual ones are an empty cell, `?`, `NA`, `NaN`, `NULL` and their like.
+      not_missing: Usual codes that are names in this table, such as "NA" for North America.
+      missing_as_class: Columns of categories in which a missing value is the class "missing".
+      label_map: New labels by old label, such as `{0: "well", "*": "ill"}`, where "*" stands for
+        all the others. Labels that it does not name stay. Its order numbers the new classes.
 
     Raises:
       FileNotFoundError: The path does not exist, or lacks the split.
@@ -71,11 +91,20 @@ def load(
       ConnectionError: A named data set is not in the cache and cannot be downloaded.
     """
     options = Options(**{name: x for name, x in locals().items() if name != "name_or_path"})
-    name = os.fspath(name_or_path) if isinstance(name_or_path, str | os.PathLike) else "the table"
+    with printable_errors():
+        return arranged(read(name_or_path, options), source_name(name_or_path), options)
+
+
+def source_name(source: Any) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the table"
+
+
+@contextlib.contextmanager
+def printable_errors() -> Iterator[None]:
+    """A message may quote the names of files, and what other libraries found in them."""
     try:
-        return arranged(read(name_or_path, options), name, options)
+        yield
     except (ValueError, OSError) as error:
-        # A message may quote the names of files, and what other libraries found in them.
         error.args = tuple(printable(x) if isinstance(x, str) else x for x in error.args)
         raise
 
@@ -97,7 +126,7 @@ def read(source: Any, options: Options) -> FederatedDataset:
     options.refuse(TEXT_FILE_OPTIONS, "data in memory", "no text file")
     if options.split_column is None:
         options.check_no_split("Data in memory")
-    if isinstance(source, Mapping) and options.client_column is None:
+    if isinstance(source, Mapping) and options.client_column is None and not options.is_new_rows:
         return _read_clients(source, options)
     if not (is_table(source) or isinstance(source, Mapping)):
         raise TypeError(
@@ -131,8 +160,8 @@ def arranged(dataset: FederatedDataset, source: str, options: Options) -> Federa
     last = {"x": shapes.pop("x")} if options.label_column is not None and "x" in shapes else {}
     contents = reshaped(contents, shapes, source)
     if options.label_column is not None:
-        declared = [*options.class_columns, *(options.classes or {})]
-        trusted = [name for name in contents.columns if match_column(name, declared)]
+        declared = [*options.class_columns, *options.missing_as_class, *(options.classes or {})]
+        trusted = matching(declared, contents.columns)
         is_training = options.split is None or "train" in options.split.lower()
         contents = with_label(contents, options.label_column, source, trusted, is_training)
     return dataset._with(reshaped(contents, last, source))

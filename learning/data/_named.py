@@ -217,6 +217,7 @@ def _cifar100(path: Path, split: str) -> FederatedDataset:
 
 
 def _femnist(path: Path, split: str) -> FederatedDataset:
+    """The background stays 1, as published, where that of "emnist" is 0."""
     raw = read_path(path, Options(client_column="writer_id", drop_columns=["hsf_id"]))
     return _images(raw, "image", "character", _from_bytes)
 

@@ -33,6 +33,7 @@ def _class_indices(dataset: FederatedDataset, label: str) -> np.ndarray:
     if label not in columns:
         raise ValueError(f"`label` must be one of the columns {list(columns)}, but got {label!r}.")
     labels = columns[label][:]
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if labels.ndim != 1:
         raise ValueError(
             f"Column {label!r} must hold one class a row, but its rows have shape "

@@ -2,14 +2,17 @@
 
 import dataclasses
 import re
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from ._cells import Batch
+from ._cells import Batch, arrow
 from ._client_files import HDF5_MAGIC, looks_like_play, read_hdf5, read_leaf, read_play
 from ._contents import Contents
 from ._csv import csv_batches
 from ._dataset import FederatedDataset, from_contents
+from ._display import listing
 from ._folder import MANIFEST, read_folder
 from ._image_files import is_idx, read_idx_folder
 from ._sources import (
@@ -20,6 +23,7 @@ from ._sources import (
     open_unpacked,
     split_and_rest,
     unpacked_name,
+    warn,
 )
 from ._sqlite import SQLITE_MAGIC, read_sqlite
 from ._table import read_table
@@ -34,13 +38,22 @@ _KINDS = {
     ".json": "LEAF",
     ".txt": "text",
 }
+# Often a table, and often not. In a folder these count only if there is no other data.
+_OTHER_TABLES = (".dat", ".base", ".train", ".test", ".psv")
 _MAGIC = {SQLITE_MAGIC: "SQLite", HDF5_MAGIC: "HDF5", b"PAR1": "Parquet"}
 _FORMATS = "SQLite, HDF5, LEAF's JSON, Parquet, CSV, TSV, NPZ, IDX and saved data sets"
 _SPLIT_FOLDERS = ("train", "test", "val", "valid", "validation", "heldout", "held_out")
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|notice|sha256sums)\b", re.IGNORECASE)
 
 _TABLE_READERS = {"CSV": csv_batches, "Parquet": parquet_batches, "NPZ": npz_batches}
-_SHARD = re.compile(r"\d+-of-\d+|^part-\d+")  # As Hugging Face, Spark and Arrow name them.
+# As Hugging Face, Spark, Dask, Arrow, Ray, Hive and BigQuery name the parts of one table.
+_SHARD = re.compile(
+    r"\d+-of-\d+|^part[-.]\d+|[0-9a-f]{32}[-_]\d+|^\d{6}_\d+$|(^|[-_])0{8}\d{4}$|^0{5}\d{3}$"
+)
+_MAY_BE_SHARD = re.compile(
+    r"(^|^data|^export|^file|^output|part|shard|chunk|batch)[-_.]?\d+$", re.I
+)
+_PARTITION = re.compile(r"([^._=][^=]*)=(.*)")  # A folder of a partitioned table.
 
 
 def read_path(path: Path, options: Options) -> FederatedDataset:
@@ -52,7 +65,7 @@ def read_path(path: Path, options: Options) -> FederatedDataset:
             return from_contents(without_dropped_columns(contents, options, path))
         return from_contents(contents, fingerprint=fingerprint)
     if not path.is_dir():
-        return from_contents(_read_files(_kind_of(path), {None: [path]}, path, options))
+        return from_contents(_read_files(_kind_of(path, options), {None: [path]}, path, options))
     if any(map(is_idx, path.iterdir())):
         options.refuse([*TABLE_OPTIONS, *TEXT_FILE_OPTIONS], path, "a folder of IDX files")
         return from_contents(without_dropped_columns(read_idx_folder(path, options), options, path))
@@ -63,10 +76,10 @@ def read_path(path: Path, options: Options) -> FederatedDataset:
         wanted = folders[options.choose_split(folders, path)]
         if (wanted / MANIFEST).is_file():
             return read_path(wanted, _chosen(options))
-        kind = _data_files(wanted)[0]
-        splits = {name: _files_by_kind(folder).get(kind, []) for name, folder in folders.items()}
+        kind = _data_files(wanted, options)[0]
+        splits = {n: _files_by_kind(folder, options).get(kind, []) for n, folder in folders.items()}
     else:
-        kind, files = _data_files(path)
+        kind, files = _data_files(path, options)
         splits = _by_split(files)
     return from_contents(_read_files(kind, splits, path, options))
 
@@ -100,7 +113,7 @@ def without_dropped_columns(contents: Contents, options: Options, source: object
     return dataclasses.replace(contents, columns=columns, classes=classes)
 
 
-def _kind_of(path: Path) -> str:
+def _kind_of(path: Path, options: Options) -> str:
     if is_idx(path):
         raise NotADirectoryError(f"{path} is a file. Give the folder that holds the IDX files.")
     if kind := _KINDS.get(unpacked_name(path).suffix.lower()):
@@ -109,10 +122,18 @@ def _kind_of(path: Path) -> str:
     for magic, kind in _MAGIC.items():
         if head.startswith(magic):
             return kind
+    if _is_other_table(path, options):
+        return "CSV"
     raise ValueError(
-        f"{path} has no known suffix ({', '.join(_KINDS)}). The formats are {_FORMATS}; "
-        "save a spreadsheet as CSV. Pickles are never read."
+        f"{path} has no known suffix ({', '.join(_KINDS)}). If it is a table of text, set "
+        f"`delimiter`. The formats are {_FORMATS}; save a spreadsheet as CSV. Pickles are never "
+        "read."
     )
+
+
+def _is_other_table(path: Path, options: Options) -> bool:
+    is_described = bool(options.delimiter or options.column_names)
+    return is_described or unpacked_name(path).suffix.lower() in _OTHER_TABLES
 
 
 def _head(path: Path) -> bytes:
@@ -120,17 +141,27 @@ def _head(path: Path) -> bytes:
         return file.read(1 << 16)
 
 
-def _files_by_kind(folder: Path) -> dict[str, list[Path]]:
-    found: dict[str, list[Path]] = {}
+def _entries(folder: Path) -> Iterator[Path]:
+    """What may be data in a folder, and in its subfolders such as `site=north`."""
     for path in sorted(folder.iterdir()):
-        kind = _KINDS.get(unpacked_name(path).suffix.lower())
-        if kind and not path.is_dir() and not _NOT_DATA.match(path.name):
+        if _PARTITION.fullmatch(path.name) and path.is_dir():
+            yield from _entries(path)
+        elif not _NOT_DATA.match(path.name):
+            yield path
+
+
+def _files_by_kind(folder: Path, options: Options) -> dict[str, list[Path]]:
+    found: dict[str, list[Path]] = {}
+    files = [path for path in _entries(folder) if not path.is_dir()]
+    for path in files:
+        if kind := _KINDS.get(unpacked_name(path).suffix.lower()):
             found.setdefault(kind, []).append(path)
-    return found
+    others = [] if found else [path for path in files if _is_other_table(path, options)]
+    return {"CSV": others} if others else found
 
 
-def _data_files(folder: Path) -> tuple[str, list[Path]]:
-    found = _files_by_kind(folder)
+def _data_files(folder: Path, options: Options) -> tuple[str, list[Path]]:
+    found = _files_by_kind(folder, options)
     # Beside other data, JSON and text files are notes.
     for notes in ("text", "LEAF"):
         if len(found) > 1:
@@ -138,17 +169,28 @@ def _data_files(folder: Path) -> tuple[str, list[Path]]:
     if not found:
         raise FileNotFoundError(
             f"{folder} holds no data files, and of its subfolders only splits such as train and "
-            f"test are read. The formats are {_FORMATS}."
+            f"test, and partitions such as site=north, are read. The formats are {_FORMATS}."
         )
     if len(found) > 1:
         samples = " and ".join(files[0].name for files in found.values())
         raise ValueError(f"{folder} mixes formats, such as {samples}. Give one file, or part them.")
     ((kind, files),) = found.items()
-    stems: dict[str, Path] = {}
+    stems: dict[Path, Path] = {}
     for file in files:
-        if (twin := stems.setdefault(unpacked_name(file).stem, file)) != file:
+        if (twin := stems.setdefault(file.parent / unpacked_name(file).stem, file)) != file:
             raise ValueError(f"{twin} and {file.name} look like copies. Remove one of them.")
+    if kind in _TABLE_READERS:
+        others = sorted(set(_entries(folder)) - set(files))
+        if unread := [path.name for path in others if _may_hold_rows(path)]:
+            warn(f"In {folder}, these are not read: {listing(unread, 10)}.")
     return kind, files
+
+
+def _may_hold_rows(path: Path) -> bool:
+    suffixes = {
+        unpacked_name(p).suffix.lower() for p in (path.glob("*") if path.is_dir() else [path])
+    }
+    return any(_KINDS.get(s) in _TABLE_READERS or s in _OTHER_TABLES for s in suffixes)
 
 
 def _read_files(
@@ -185,14 +227,21 @@ def _read_table_files(
     split = options.choose_split(inner, source) if inner else None
     if split is None and options.split_column is None:
         options.check_no_split(source, split_and_rest(source)[0])
-    owners = _clients_by_file(files, others) if options.client_column is None else {}
+    keys = _partition_keys(files + others, source)
+    is_one_table = keys or options.client_column is not None or options.is_new_rows
+    owners = {} if is_one_table else _clients_by_file(files, others)
 
     def batches(paths: list[Path], split: str | None) -> Iterator[Batch]:
         for path in paths:
             found = (
                 npz_batches(path, options, split) if split else _TABLE_READERS[kind](path, options)
             )
-            yield from (dataclasses.replace(batch, owner=owners.get(path)) for batch in found)
+            for batch in found:
+                table = batch.table
+                for name, value in keys.get(path, {}).items():
+                    if name not in table.column_names:
+                        table = table.append_column(name, arrow()[0].repeat(value, len(table)))
+                yield dataclasses.replace(batch, table=table, owner=owners.get(path))
 
     def elsewhere() -> Iterator[Batch]:
         yield from batches(others, None)
@@ -207,11 +256,36 @@ def _read_table_files(
     return read_table(batches(files, split), source, options, elsewhere(), listed, training)
 
 
+def _partition_keys(files: list[Path], source: Path) -> dict[Path, dict[str, Any]]:
+    """For each file of a partitioned table, the values that the names of its folders stand for."""
+    by_name: dict[str, dict[Path, str | None]] = {}
+    for file in files:
+        for match in filter(None, map(_PARTITION.fullmatch, file.relative_to(source).parts[:-1])):
+            name, text = map(urllib.parse.unquote, match.groups())
+            is_null = text == "__HIVE_DEFAULT_PARTITION__"
+            by_name.setdefault(name, {})[file] = None if is_null else text
+    keys: dict[Path, dict[str, Any]] = {}
+    for name, texts in by_name.items():
+        is_integer = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", text or "0") for text in texts.values())
+        values = arrow()[0].array([text or None for text in texts.values()], "string")
+        for file, value in zip(
+            texts, values.cast("int64" if is_integer else "string"), strict=True
+        ):
+            keys.setdefault(file, {})[name] = value
+    return keys
+
+
 def _clients_by_file(files: list[Path], others: list[Path]) -> dict[Path, str]:
     """Each file's client, unless the files are parts of one table."""
     paths = files + others
     is_by_name = all(split_and_rest(path)[0] for path in paths)
     names = {p: split_and_rest(p)[1] if is_by_name else unpacked_name(p).stem for p in paths}
-    if len(set(names.values())) == 1 or all(map(_SHARD.search, names.values())):
+    is_marked = any((files[0].parent / name).exists() for name in ("_SUCCESS", "_metadata"))
+    if len(set(names.values())) == 1 or is_marked or all(map(_SHARD.search, names.values())):
         return {}
+    if any(map(_SHARD.search, names.values())) or all(map(_MAY_BE_SHARD.search, names.values())):
+        warn(
+            f"Each file beside {files[0]} is read as a client. If they are parts of one table, "
+            "give `client_column`, or pool them with a partition."
+        )
     return names

@@ -10,7 +10,7 @@ import numpy as np
 from fedjax_core._util._checks import check_between, check_integer
 
 from ._columns import Collector, describe, num_rows
-from ._contents import Contents, filtered
+from ._contents import SCALING, Contents, filtered
 from ._dataset import FederatedDataset
 from ._partitions import check_dataset, random_state, shuffled_within_groups
 from ._sources import LEAST_LIMIT, MAX_RATIO, find_column
@@ -83,13 +83,7 @@ def standardize(train: FederatedDataset, test: FederatedDataset, *, column: str 
             f"`test` has other features in {column!r}, or other classes, than `train`. "
             "Load the test data with classes=train.classes, and the same columns in the same order."
         )
-    # Measured from the first row, a constant feature has a deviation of exactly 0.
-    origin = values[0].astype(np.float64)
-    mean = origin + sum((block - origin).sum(axis=0) for block in blocks(values)) / len(values)
-    squares = sum(np.square(block - mean).sum(axis=0) for block in blocks(values))
-    if not np.isfinite(squares).all():
-        raise ValueError(f"Column {column!r} holds NaN or Inf, so it cannot be standardised.")
-    scale = np.where(squares > 0, np.sqrt(squares / len(values)), 1)
+    mean, scale = moments(values, column)
 
     def scaled(dataset: FederatedDataset) -> FederatedDataset:
         columns = dataset.map(
@@ -97,9 +91,23 @@ def standardize(train: FederatedDataset, test: FederatedDataset, *, column: str 
             batch_size=BLOCK_BYTES // max(row_bytes(values), 1) + 1,
         )._contents.columns
         contents = dataclasses.replace(dataset._contents, columns=columns)
-        return dataset._with(contents.with_fitted("the features' means and deviations"))
+        return dataset._with(contents.with_fitted(SCALING))
 
     return scaled(train), scaled(test)
+
+
+def moments(values: np.ndarray, column: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each feature's mean, and its deviation or else 1."""
+    # Measured from the first row, a constant feature has a deviation of exactly 0.
+    origin = values[0].astype(np.float64)
+    mean = origin + sum((block - origin).sum(axis=0) for block in blocks(values)) / len(values)
+    squares = sum(np.square(block - mean).sum(axis=0) for block in blocks(values))
+    if not np.isfinite(squares).all():
+        raise ValueError(
+            f"Column {column!r} holds NaN or Inf, so it cannot be standardised. "
+            "`Preprocessing` fills in a table's missing values."
+        )
+    return mean, np.where(squares > 0, np.sqrt(squares / len(values)), 1)
 
 
 def _features(dataset: FederatedDataset, column: str) -> np.ndarray:
@@ -140,6 +148,7 @@ def with_label(
     inputs = [n for n, c in features.items() if c.ndim > 2 or (c.ndim == 2 and n in _INPUT_NAMES)]
     if len(inputs) > 1:
         raise ValueError(f"Each of {inputs} could be the input. Keep one, with `drop_columns`.")
+    reading = contents.reading
     if inputs:
         x, names = rest.pop(inputs[0]), contents.feature_names
     else:
@@ -147,14 +156,16 @@ def with_label(
         most = max(_FEW_CATEGORIES, num_rows(features) // 2) if is_training else _MAX_CATEGORIES
         guessed = {n: c for n, c in classes.items() if n in features and n not in trusted}
         _check_categories(guessed, min(most, _MAX_CATEGORIES), source)
-        x, names = _stacked(features, classes, source)
+        x, names = stacked(features, classes, source)
+        reading = {**reading, "columns": list(features)}
         rest = {name: column for name, column in rest.items() if name not in features}
     if taken := {"x", "y"} & (rest.keys() | classes.keys()):
         raise ValueError(f"The name of column {taken.pop()!r} is needed. Rename or drop it.")
     if label in contents.classes:
         classes["y"] = contents.classes[label]
+    columns = {"x": x, "y": y, **rest}
     return dataclasses.replace(
-        contents, columns={"x": x, "y": y, **rest}, classes=classes, feature_names=names
+        contents, columns=columns, classes=classes, feature_names=names, reading=reading
     )
 
 
@@ -183,10 +194,13 @@ def _check_categories(classes: Mapping[str, Sequence[str]], most: int, source: o
             )
 
 
-def _stacked(
+def stacked(
     features: Mapping[str, np.ndarray], classes: Mapping[str, Sequence[str]], source: object
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    """The columns side by side, with a 0 or 1 for each class of a column of classes."""
+    """The columns side by side, with a 0 or 1 for each class of a column of classes.
+
+    A missing class gives NaN for each.
+    """
     names: list[str] = []
     places = {}
     for name, column in features.items():
@@ -210,7 +224,8 @@ def _stacked(
         for name, column in features.items():
             values = column[start : start + len(x)]
             if name in classes:
-                values = values[:, None] == np.arange(len(classes[name]))
+                codes, values = values, values[:, None] == np.arange(len(classes[name]))
+                values = np.where(codes[:, None] < 0, np.nan, values) if codes.min() < 0 else values
             values = values.reshape(len(x), -1)
             x[:, places[name] : places[name] + values.shape[1]] = values
         return x

@@ -1,24 +1,47 @@
 """What all readers share: the options of `load`, and opening files within a limit of size."""
 
 import bz2
+import codecs
 import contextlib
 import dataclasses
 import difflib
 import gzip
 import io
 import lzma
+import numbers
 import re
+import warnings
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from fedjax_core._util._checks import check_integer
+from fedjax_core._util._text import printable
 
-from ._display import listing
+from ._display import LABEL_NAMES, listing
 
-TEXT_FILE_OPTIONS = ("column_names", "delimiter", "decimal", "encoding", "skip_rows")
-TABLE_OPTIONS = ("split_column", "class_columns", "text_columns", "classes", "drop_missing")
+TEXT_FILE_OPTIONS = (
+    "column_names",
+    "delimiter",
+    "decimal",
+    "encoding",
+    "skip_rows",
+    "ignore_quotes",
+)
+# These say what a table's values mean, and so hold for new rows too.
+VALUE_OPTIONS = ("keep_missing", "missing_values", "not_missing", "missing_as_class")
+TABLE_OPTIONS = (
+    "split_column",
+    "class_columns",
+    "text_columns",
+    "classes",
+    "drop_missing",
+    "keep_columns",
+    "label_map",
+    *VALUE_OPTIONS,
+)
+ANY = "*"  # Every column in `missing_values`, and every other label in `label_map`.
 
 _OPENERS: dict[str, Any] = {
     ".gz": gzip.open,
@@ -53,29 +76,76 @@ class Options:
     decimal: str | None = None
     encoding: str | None = None
     skip_rows: int | None = None
+    ignore_quotes: bool = False
+    keep_columns: Sequence[str] = ()
+    keep_missing: bool = False
+    missing_values: Any = ()  # It becomes texts by column.
+    not_missing: Sequence[str] = ()
+    missing_as_class: Sequence[str] = ()
+    label_map: Any = None  # It becomes a mapping of texts.
     # A test set must not be the source's only split, on which a run would also train.
     needs_second_split: bool = False
+    # Without `label_column`, the one column that is named as labels usually are is the label.
+    finds_label: bool = False
+    # A feature may have other classes than those in `classes`, which are numbered after them.
+    allows_new_classes: bool = False
+    # Rows to predict for: none may be skipped, and a column without `classes` holds numbers.
+    is_new_rows: bool = False
 
     def __post_init__(self) -> None:
         for name in ("split", "client_column", "label_column", "split_column", "encoding"):
             if not isinstance(getattr(self, name), str | None):
                 raise TypeError(f"`{name}` must be a string, but got {getattr(self, name)!r}.")
-        for name in ("drop_columns", "class_columns", "text_columns", "column_names"):
+        lists = "drop_columns", "class_columns", "text_columns", "column_names", "keep_columns"
+        for name in (*lists, "not_missing", "missing_as_class"):
             setattr(self, name, _names(name, getattr(self, name)))
         for name in ("classes", "shapes"):
             if not isinstance(given := getattr(self, name), Mapping | None):
                 raise TypeError(f"`{name}` must be a mapping by column, but got {given!r}.")
         self.classes = {name: _names("classes", c) for name, c in (self.classes or {}).items()}
-        if self.delimiter is not None and (
-            len(self.delimiter.encode()) != 1 or self.delimiter in '\r\n"'
+        if not isinstance(
+            codes := {} if self.missing_values is None else self.missing_values, Mapping
         ):
+            codes = {ANY: codes}
+        texts = {name: _texts("missing_values", c) for name, c in codes.items()}
+        self.missing_values = {name: c for name, c in texts.items() if c}
+        if not isinstance(labels := self.label_map or {}, Mapping):
+            raise TypeError(f"`label_map` must map old labels to new ones, but got {labels!r}.")
+        olds, news = (_texts("label_map", x) for x in (labels, labels.values()))
+        self.label_map = dict(zip(olds, news, strict=True))
+        if self.delimiter is not None and (not self.delimiter or set(self.delimiter) & {*'\r\n"'}):
             raise ValueError(
-                f"`delimiter` must be one ASCII character, but got {self.delimiter!r}."
+                f"`delimiter` must be text without a quote or a line end, not {self.delimiter!r}."
             )
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"`decimal` must be '.' or ',', but got {self.decimal!r}.")
         if self.skip_rows is not None:
             check_integer("skip_rows", self.skip_rows, 0)
+
+    def label_among(self, columns: Collection[str]) -> str | None:
+        if self.label_column is not None:
+            return match_column(self.label_column, columns)
+        found = matching(LABEL_NAMES, columns) if self.finds_label else []
+        return found[0] if len(found) == 1 else None
+
+    def named_columns(self) -> list[str]:
+        """The columns that a keyword asks for."""
+        single = self.client_column, self.label_column, self.split_column
+        lists = self.keep_columns, self.class_columns, self.text_columns, self.missing_as_class
+        return [name for names in (single, *lists) for name in names if name is not None]
+
+    def columns_to_read(self, columns: Sequence[str]) -> list[str]:
+        wanted = [*self.named_columns(), self.label_among(columns)]
+        kept = set(matching(wanted, columns) if self.keep_columns else columns)
+        kept -= set(matching(self.drop_columns, columns))
+        return [name for name in columns if name in kept]
+
+    def given_classes(self, column: str) -> Sequence[str] | None:
+        """A loaded data set calls its label `y`, so `classes` may too."""
+        for name, classes in (self.classes or {}).items():
+            if matching([self.label_column or name if name == "y" else name], [column]):
+                return classes
+        return None
 
     def refuse(self, names: Iterable[str], source: object, kind: str) -> None:
         """An option that changed nothing would mislead."""
@@ -116,6 +186,18 @@ def _names(option: str, names: Any) -> tuple[str, ...]:
     return names
 
 
+def _texts(option: str, values: Any) -> list[str]:
+    """Values as a table's cells would spell them."""
+    values = [values] if isinstance(values, str) or not isinstance(values, Iterable) else [*values]
+    if not all(isinstance(value, str | numbers.Real) for value in values):
+        raise TypeError(f"`{option}` must hold texts or numbers, but got {values}.")
+    return [str(value).strip() for value in values]
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), stacklevel=2)
+
+
 def folded(name: str) -> str:
     """A name without the differences that people do not mean."""
     return "_".join(name.casefold().split())
@@ -127,6 +209,13 @@ def match_column(name: str, columns: Collection[str]) -> str | None:
     wanted = folded(name)
     matches = [column for column in columns if folded(column) == wanted]
     return matches[0] if len(matches) == 1 else None
+
+
+def matching(names: Iterable[str | None], columns: Collection[str]) -> list[str]:
+    """The columns that these names stand for. A name that stands for none is passed over."""
+    columns = dict.fromkeys(columns)
+    found = (match_column(name, columns) for name in names if name is not None)
+    return [column for column in found if column is not None]
 
 
 def find_column(name: str, columns: Collection[str], option: str, source: object) -> str:
@@ -182,6 +271,22 @@ def open_unpacked(path: Path, suffix: str | None = None) -> Iterator[IO[bytes]]:
     opener = _OPENERS.get(suffix or path.suffix.lower())
     with (opener or open)(path, "rb") as file:
         yield io.BufferedReader(_Unpacking(file, path), 1 << 20) if opener else file
+
+
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+    try:
+        name = codecs.lookup(encoding or "utf-8").name
+    except LookupError:
+        raise ValueError(f"`encoding` {encoding!r} is not known.") from None
+    try:
+        with open_unpacked(path) as file:
+            yield io.TextIOWrapper(file, "utf-8-sig" if name == "utf-8" else name)
+    except UnicodeError as error:
+        raise ValueError(
+            f"{path} is not {name.upper()} text ({getattr(error, 'reason', error)}). If it is "
+            "a table, set `encoding`, for example to cp1252 or utf-16."
+        ) from None
 
 
 class _Unpacking(io.RawIOBase):

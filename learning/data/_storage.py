@@ -8,6 +8,7 @@ import itertools
 import math
 import mmap
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ _ALIGNMENT = 64
 BLOCK_BYTES = 8 << 20
 
 _TEXT_ROWS = 1 << 14
+# A mapped file takes a descriptor, and macOS allows a process 256 of them.
+_MAX_OWN_FILES = 16
 
 T = TypeVar("T")
 _LEAST_ROWS, _MAX_THREADS = 50_000, 8
@@ -141,20 +144,61 @@ def memory_budget() -> int:
     return min(128 << 20, host_memory() // 16)
 
 
-class Spool:
-    """Collects rows in memory, and beyond `limit` bytes in a nameless temporary file."""
+class SharedFile:
+    """Holds the mapped columns of a data set that has too many for a file each."""
 
-    def __init__(self, row_shape: tuple[int, ...], dtype: Any, limit: int) -> None:
+    def __init__(self, num_columns: int) -> None:
+        self.is_needed = num_columns > _MAX_OWN_FILES
+        self._lock, self._mapped, self._used = threading.Lock(), np.zeros(0, np.uint8), 0
+
+    def pooled(self, column: Any, is_large: bool = False) -> Any:
+        """The column, moved here if it has a file of its own or its data set is too large."""
+        if isinstance(column, Text):
+            buffer, offsets = (self.pooled(a, is_large) for a in (column.buffer, column.offsets))
+            return Text(buffer, offsets, column.is_bytes)
+        is_large = is_large or mapping_of(column) is not None
+        return self.copy(column) if self.is_needed and is_large else column
+
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        with self._lock:
+            start = self._used + -self._used % _ALIGNMENT
+            if start + array.nbytes >= len(self._mapped):
+                # Each file is twice as large as the last. Its unwritten part takes no room.
+                self._file, start = tempfile.TemporaryFile(), 0  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+                size = self._file.truncate(
+                    max(2 * len(self._mapped), array.nbytes, 8 * BLOCK_BYTES)
+                )
+                self._mapped = map_file(self._file, (size,), np.uint8)
+            self._file.seek(start)
+            self._file.writelines(map(raw_bytes, blocks(array)))
+            self._file.flush()
+            self._used = start + array.nbytes
+            return self._mapped[start : self._used].view(array.dtype).reshape(array.shape)
+
+
+class Spool:
+    """Collects rows in memory, and beyond `limit` bytes in a nameless temporary file.
+
+    With a `shared` file, the batches wait there, and `finish` joins them in memory.
+    """
+
+    def __init__(
+        self, row_shape: tuple[int, ...], dtype: Any, limit: int, shared: SharedFile | None = None
+    ) -> None:
         self.row_shape, self.dtype, self._limit = row_shape, np.dtype(dtype), limit
         self._parts: list[np.ndarray] = []
         self._rows = self._bytes = 0
         self._file: IO[bytes] | None = None
+        self._shared = shared
 
     def append(self, rows: np.ndarray) -> None:
         self._parts.append(rows.astype(self.dtype, copy=False))
         self._rows += len(rows)
         self._bytes += self._parts[-1].nbytes
-        if self._bytes > self._limit:
+        if self._bytes > self._limit and self._shared is not None:
+            self._parts[-1] = self._shared.copy(self._parts[-1])
+        elif self._bytes > self._limit:
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
@@ -162,7 +206,7 @@ class Spool:
                 self._file.write(raw_bytes(self._parts.pop(0)))
 
     def converted(self, dtype: Any) -> Spool:
-        spool = Spool(self.row_shape, dtype, self._limit)
+        spool = Spool(self.row_shape, dtype, self._limit, self._shared)
         for block in blocks(self.finish()):
             spool.append(block)
         return spool
@@ -186,9 +230,9 @@ class Spool:
 
 
 class TextSpool:
-    def __init__(self, is_bytes: bool, limit: int) -> None:
+    def __init__(self, is_bytes: bool, limit: int, shared: SharedFile | None = None) -> None:
         self.is_bytes = is_bytes
-        self._buffer, self._offsets = Spool((), np.uint8, limit), Spool((), np.int64, limit)
+        self._buffer, self._offsets = (Spool((), t, limit, shared) for t in (np.uint8, np.int64))
         self._offsets.append(np.zeros(1, np.int64))
         self._end = 0
 

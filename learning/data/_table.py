@@ -1,19 +1,41 @@
 """Makes a data set from the batches of a table: a role for each column, and rows by client."""
 
 import collections
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from ._categories import Classes, Names, encode_ids, hugging_face_classes, warn_of_lookalikes
-from ._cells import Batch, arrow, checked_values, is_string, parse_numbers, plain, seem_numbers
+from ._cells import (
+    NUMBER_LIKE,
+    Batch,
+    arrow,
+    checked_values,
+    is_string,
+    parse_numbers,
+    plain,
+    seem_numbers,
+)
+from ._cleaning import Cleaner, markers, may_have_gaps
 from ._client_ids import as_id_array, stable_order
 from ._columns import Collector
 from ._contents import CLASS_LISTS, Contents
-from ._sources import Options, check_unpacked, find_column, folded, match_column
+from ._display import listing
+from ._sources import (
+    ANY,
+    VALUE_OPTIONS,
+    Options,
+    check_unpacked,
+    find_column,
+    folded,
+    match_column,
+    matching,
+)
 from ._storage import mapping_of, take_rows, threaded_map
 
 Role = Literal["client", "split", "dropped", "numbers", "classes", "text"]
@@ -24,55 +46,73 @@ Grouping = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
 class Table:
-    """Takes batches one by one. `first` decides the columns, and which hold numbers."""
+    """Takes batches one by one. `first` decides the columns, and which hold numbers.
 
-    def __init__(self, first: Batch, options: Options, owners: Iterable[Any]) -> None:
+    Unless it `is_own`, it comes from the training split, which has been checked.
+    """
+
+    def __init__(self, first: Batch, options: Options, owners: Iterable[Any], is_own: bool) -> None:
         columns = first.table.column_names
         if len(set(columns)) < len(columns):
             raise ValueError(f"Two columns of {first.source} have the same name. Rename one.")
         self._options, self._source = options, first.source
-        given = _given_classes(options, columns)
         declared = _declared_roles(columns, first.source, options)
-        self._roles = {n: declared.get(n) or _inferred_role(first.table[n]) for n in columns}
+        given, label = _given_classes(options, columns), options.label_among(columns)
+        self._roles = {
+            n: declared.get(n) or ("numbers" if options.is_new_rows else _inferred_role(column))
+            for n, column in zip(columns, first.table.columns, strict=True)
+        }
         self._known = hugging_face_classes(first.table.schema)
+        new_labels = list(dict.fromkeys(options.label_map.values()))
+        if label is not None and new_labels:
+            self._known.pop(label, None)
+            if not all(re.match(NUMBER_LIKE, name) for name in new_labels):
+                self._roles[label] = declared[label] = "classes"
         for name in given.keys() - declared.keys():
             if name not in self._known or is_string(first.table[name].type):
                 self._roles[name] = "classes"
-        self._classes = {
-            name: Classes(name, given.get(name), None if name in declared | given else first)
-            for name, role in self._roles.items()
-            if role == "classes"
-        }
+
+        def classes(name: str) -> Classes:
+            known, leading = given.get(name), new_labels if name == label else ()
+            if options.allows_new_classes and name != label:
+                known, leading = None, known or ()
+            guessed_from = first if is_own and name not in declared and name not in given else None
+            return Classes(name, markers(options, name), known, leading, guessed_from)
+
+        self._classes = {n: classes(n) for n, role in self._roles.items() if role == "classes"}
+        self._may_have_gaps = may_have_gaps(first.table, options)
+        kept = *VALUE_OPTIONS, "column_names", "delimiter", "decimal"
+        self._reading = {name: value for name in kept if (value := getattr(options, name))}
+        self._reading["given_classes"] = list(given)
         self._ids = {n: Names() for n, role in self._roles.items() if role in ("client", "split")}
         self._floats = np.dtype(jax.dtypes.canonicalize_dtype(np.float64)).name
-        self._collector, self._rows = Collector(), 0
+        self._collector = Collector()
         self._owners = dict.fromkeys(owners, 0)
         self._sizes: collections.Counter[object] = collections.Counter()
 
     def add(self, batch: Batch) -> None:
-        cells = _aligned_columns(batch, self._roles, self._source)
+        cells = _aligned_columns(batch, self._roles, self._source, self._options)
 
         def convert(name: str) -> tuple[Any, ...]:
             return self._convert(name, plain(cells[name]), batch)
 
-        converted = threaded_map(convert, cells, len(batch.table))
+        converted = threaded_map(convert, cells, len(batch.table) * len(cells) // 4)
         for name, column in self._classes.items():
             column.note_categories(cells[name], batch)
-        kept = self._kept_rows(batch, {n: c[-1] for n, c in zip(cells, converted, strict=True)})
+        self._check_complete(batch, {n: c[-1] for n, c in zip(cells, converted, strict=True)})
         columns = {}
-        for name, (*names, values, _) in zip(cells, converted, strict=True):
-            values = values if kept is None else values[kept]
+        for name, (*names, values, lacking) in zip(cells, converted, strict=True):
             if names:
                 (self._classes.get(name) or self._ids[name]).add(names[0], values)
+            elif lacking is not None:
+                columns[name] = np.where(lacking, np.nan, values.astype(self._floats, copy=False))
             else:
                 columns[name] = values
         before = self._collector.nbytes
         self._collector.add(columns, str(batch.source))
         self._sizes[batch.source] += self._collector.nbytes - before
         check_unpacked(batch.source, self._sizes[batch.source])
-        count = len(batch.table) if kept is None else int(kept.sum())
-        self._owners[batch.owner] = self._owners.get(batch.owner, 0) + count
-        self._rows += count
+        self._owners[batch.owner] = self._owners.get(batch.owner, 0) + len(batch.table)
 
     def _convert(self, name: str, cells: Any, batch: Batch) -> tuple[Any, ...]:
         """Any names, then the values, then which rows have none."""
@@ -85,26 +125,32 @@ class Table:
             return cells.to_numpy(), lacking
         if role == "classes":
             return self._classes[name].read(cells, batch)
-        return encode_ids(cells, batch, name)
+        return encode_ids(cells, batch, name, markers(self._options, name))
 
-    def _kept_rows(self, batch: Batch, lacking: dict[str, Any]) -> np.ndarray | None:
-        lacking = {name: rows for name, rows in lacking.items() if rows is not None}
-        if not lacking:
-            return None
-        if self._options.drop_missing:
-            return ~np.logical_or.reduce(list(lacking.values()))
-        name = min(lacking, key=lambda name: lacking[name].argmax())
-        row = int(lacking[name].argmax())
-        cell = batch.table[match_column(name, batch.table.column_names)][row].as_py()
+    def _check_complete(self, batch: Batch, lacking: dict[str, Any]) -> None:
+        rows = {n: int(mask.argmax()) for n, mask in lacking.items() if mask is not None}
+        rows = {name: row for name, row in rows.items() if name not in self._may_have_gaps}
+        if not rows:
+            return
+        name = min(rows, key=rows.__getitem__)
+        cell = batch.table[match_column(name, batch.table.column_names)][rows[name]].as_py()
         shown = f" ({cell!r})" if isinstance(cell, str) and cell.strip() else ""
+        fixes = ["Fill it in"]
+        if name in may_have_gaps(
+            batch.table, dataclasses.replace(self._options, keep_missing=True)
+        ):
+            fixes.append("keep such rows with `keep_missing`")
+        if not self._options.is_new_rows:
+            fixes.append(
+                "leave out such rows with `drop_missing`, or the column with `drop_columns`"
+            )
+        if shown and self._roles[name] != "numbers":
+            fixes.append("list the text in `not_missing` if it is a name")
         raise ValueError(
-            f"{batch.where(row, name)}, has a missing value{shown}. Fill it in, or leave out such "
-            "rows with `drop_missing`, or the column with `drop_columns`."
+            f"{batch.where(rows[name], name)}, has a missing value{shown}. {', or '.join(fixes)}."
         )
 
     def finish(self, source: object, other_splits: Iterable[Batch]) -> Contents:
-        if not self._rows:
-            raise ValueError(f"{source} has no row without a missing value.")
         open_ended = {n: column for n, column in self._classes.items() if column.given is None}
         for batch in other_splits if open_ended else ():
             for name, column in open_ended.items():
@@ -123,7 +169,8 @@ class Table:
             raise ValueError(f"No column of {source} is left.")
         names |= {n: c for n, c in self._known.items() if self._roles.get(n) == "numbers"}
         columns = {name: columns[name] for name in self._roles if name in columns}
-        return Contents(columns, ids, sizes, names, fitted=(CLASS_LISTS,) if open_ended else ())
+        fitted = (CLASS_LISTS,) if open_ended else ()
+        return Contents(columns, ids, sizes, names, fitted=fitted, reading=self._reading)
 
 
 def read_table(
@@ -138,15 +185,23 @@ def read_table(
 
     Another split gets the columns of the `training` split, in the same order.
     """
-    first = next((batch for batch in training if len(batch.table)), None)
-    table = None if first is None else Table(first, options, owners)
-    for batch in batches:
-        if len(batch.table):
-            table = table or Table(batch, options, owners)
-            table.add(batch)
-    if table is None:
+    cleaner = Cleaner(options)
+
+    def cleaned(batches: Iterable[Batch], cleaner: Cleaner) -> Iterator[Batch]:
+        return (batch for batch in map(cleaner.clean, batches) if len(batch.table))
+
+    first = next(cleaned(training, Cleaner(options)), None)
+    table = None if first is None else Table(first, options, owners, is_own=False)
+    is_empty = True
+    for batch in cleaned(batches, cleaner):
+        table, is_empty = table or Table(batch, options, owners, is_own=True), False
+        table.add(batch)
+    cleaner.check_some_row_is_left(source)
+    if table is None or is_empty:
         raise ValueError(f"{source} has no rows of data.")
-    return table.finish(source, other_splits)
+    contents = table.finish(source, cleaned(other_splits, Cleaner(options)))
+    cleaner.warn_of_dropped_rows(source, contents)
+    return contents
 
 
 def _given_classes(options: Options, columns: list[str]) -> dict[str, tuple[str, ...]]:
@@ -162,23 +217,41 @@ def _given_classes(options: Options, columns: list[str]) -> dict[str, tuple[str,
 
 
 def _declared_roles(columns: list[str], source: object, options: Options) -> dict[str, Role]:
+    known = dict.fromkeys(columns)
+    if options.is_new_rows:
+        absent = [name for name in options.keep_columns if match_column(name, known) is None]
+        if absent:
+            hint = " If that is several columns, set `delimiter`." * (len(columns) == 1)
+            raise ValueError(
+                f"{source} lacks {listing(list(map(repr, absent)), 10)}, which the training data "
+                f"had. Its columns are {listing(list(map(repr, columns)), 30)}.{hint}"
+            )
+    for option in ("keep_columns", "missing_values"):
+        for name in (name for name in getattr(options, option) if name != ANY):
+            find_column(name, known, option, source)
+    if both := matching(options.keep_columns, matching(options.drop_columns, known)):
+        raise ValueError(f"Column {both[0]!r} is named by `keep_columns` and by `drop_columns`.")
+    if options.label_map and options.label_column is None and not options.label_among(known):
+        raise ValueError("`label_map` needs `label_column`.")
     declared: list[tuple[str, Role, Any]] = [
         ("client_column", "client", [options.client_column]),
         ("split_column", "split", [options.split_column]),
         ("drop_columns", "dropped", options.drop_columns),
         ("class_columns", "classes", options.class_columns),
+        ("missing_as_class", "classes", options.missing_as_class),
         ("text_columns", "text", options.text_columns),
     ]
     roles: dict[str, Role] = {}
     for option, role, names in declared:
         for name in (name for name in names if name is not None):
-            if roles.setdefault(find_column(name, columns, option, source), role) != role:
+            if roles.setdefault(find_column(name, known, option, source), role) != role:
                 raise ValueError(f"Column {name!r} is named by `{option}` and by another option.")
     if options.label_column is not None:
         label = find_column(options.label_column, columns, "label_column", source)
         if roles.get(label, "classes") != "classes":
             raise ValueError(f"Column {label!r} is named by `label_column` and by another option.")
-    return roles
+    unread = known.keys() - set(options.columns_to_read(columns))
+    return roles | dict.fromkeys(unread, "dropped")
 
 
 def _inferred_role(column: Any) -> Role:
@@ -186,7 +259,7 @@ def _inferred_role(column: Any) -> Role:
     step = -(-len(column) // _SAMPLE_ROWS)
     sample = plain(column[:0])
     if is_string(sample.type):
-        sample = plain(column).take(np.arange(0, len(column), step))
+        sample = plain(column).take(np.arange(0, len(column), step)) if step > 1 else plain(column)
     if types.is_binary(sample.type) or types.is_large_binary(sample.type):
         return "text"
     is_category = types.is_dictionary(column.type)
@@ -195,11 +268,17 @@ def _inferred_role(column: Any) -> Role:
     return "numbers"
 
 
-def _aligned_columns(batch: Batch, roles: dict[str, Role], first: object) -> dict[str, Any]:
+def _aligned_columns(
+    batch: Batch, roles: dict[str, Role], first: object, options: Options
+) -> dict[str, Any]:
     """The batch's columns by the names of the first, whatever their order and letter case."""
-    names = {match_column(name, roles) or name: name for name in batch.table.column_names}
+    own = batch.table.column_names
+    names = {match_column(name, roles) or name: name for name in own}
+    if len(names) < len(own):
+        raise ValueError(f"Two columns of {batch.source} have the same name. Rename one.")
     wanted = [name for name, role in roles.items() if role != "dropped"]
-    odd = [n for n in wanted if n not in names] + [n for n in names if n not in roles]
+    odd = [name for name in wanted if name not in names]
+    odd += [name for name in names if name not in roles and not options.keep_columns]
     if odd:
         raise ValueError(f"Column {odd[0]!r} is in only one of {first} and {batch.source}.")
     return {name: batch.table[names[name]] for name in wanted}

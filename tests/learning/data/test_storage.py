@@ -91,9 +91,9 @@ def test_a_damaged_saved_data_set_is_refused(tmp_path, name):
 
 def test_a_later_version_asks_for_an_upgrade(tmp_path):
     manifest = shutil.copytree(VERSION_1, tmp_path / "a") / "fedjax-core.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
 
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         load(tmp_path / "a")
 
 

@@ -31,7 +31,7 @@ def read(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for name, value in {"_READ_CHARACTERS": 16, "_READS": 1, "_SAMPLE_LINES": 3}.items():
+    for name, value in {"_BLOCK_CHARACTERS": 16, "_SAMPLE_CHARACTERS": 60}.items():
         monkeypatch.setattr(f"fedjax_core.learning.data._csv.{name}", value)
 
 
@@ -196,11 +196,14 @@ def write_splits(folder, **texts):
     return lambda **options: [load(folder, split=split, **options) for split in ("train", "test")]
 
 
-def test_a_class_seen_only_in_dropped_rows_has_a_number_in_every_split(tmp_path):
+def test_a_class_seen_only_in_dropped_rows_is_no_class_in_any_split(tmp_path):
     splits = write_splits(tmp_path, train="v,y\n,a\n1,b\n2,c\n3,", test="v,y\n1,b\n2,c")
 
-    for split in splits(drop_missing=True):
-        assert (split.classes, split.columns["y"].tolist()) == ({"y": ("a", "b", "c")}, [1, 2])
+    with pytest.warns(UserWarning, match="Left out 2 of the 4 rows"):
+        both = splits(drop_missing=True)
+
+    for split in both:
+        assert (split.classes, split.columns["y"].tolist()) == ({"y": ("b", "c")}, [0, 1])
 
 
 def test_a_test_split_has_the_features_of_the_training_split_in_their_order(tmp_path):
