@@ -5,7 +5,7 @@ The distances stay accurate when rows are nearly equal, huge or tiny.
 
 import functools
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,6 @@ _MOST_SQUARED_OFFSET = 16
 _MOST_CENTRES = 32
 # The search for the least diameter reads 2**f matrices of distances, `f` times each.
 _MOST_SEARCHED, _SEARCHED_AT_ONCE = 2**26, 2**20
-_MOST_REMOVED = 15
 
 
 def magnitudes(rows: Rows) -> tuple[Array, Array]:
@@ -105,13 +104,29 @@ def _offset_products(values: Array, centre: Array, scale: Array) -> Array:
     return over_blocks(add, jnp.zeros((values.shape[0],) * 2, values.dtype), values)
 
 
-class _ByDistance(FaultTolerant, Rule):
+class ByDistance(FaultTolerant, Rule):
+    """Also holds the distances between all clients."""
+
     def _bytes_held(self, slots: int, row_bytes: int) -> int:
         return super()._bytes_held(slots, row_bytes) + pairwise_bytes(slots)
 
 
+class BySearch(ByDistance):
+    """Searches among subsets of the clients."""
+
+    _limit: ClassVar[tuple[int, str]]  # The largest `f`, and the rule to use beyond it.
+
+    def __post_init__(self) -> None:
+        most, alternative = self._limit
+        if check_integer("f", self.f, 0, None) > most:
+            raise ValueError(
+                f"`f` must be from 0 to {most}, as the search takes time exponential in it, but "
+                f"got {self.f}. For more, use {alternative}."
+            )
+
+
 @factory_class
-class KrumFactory(_ByDistance):
+class KrumFactory(ByDistance):
     """The value of the client with the lowest score (Blanchard et al., 2017).
 
     A score is the sum of squared distances to the `n - f - 2` nearest other clients.
@@ -129,7 +144,7 @@ class KrumFactory(_ByDistance):
 
 
 @factory_class
-class MultiKrumFactory(_ByDistance):
+class MultiKrumFactory(ByDistance):
     """The mean of the `n - f` clients with the lowest Krum scores (Blanchard et al., 2017).
 
     Attributes:
@@ -144,7 +159,7 @@ class MultiKrumFactory(_ByDistance):
 
 
 @factory_class
-class BulyanFactory(_ByDistance):
+class BulyanFactory(ByDistance):
     """Krum, again and again, then a mean around the median (El Mhamdi et al., 2018).
 
     Each Krum takes one client from those that are left, until it has `n - 2 * f`. In each
@@ -163,7 +178,7 @@ class BulyanFactory(_ByDistance):
 
 
 @factory_class
-class MinimumDiameterFactory(_ByDistance):
+class MinimumDiameterFactory(BySearch):
     """The mean of the `n - f` clients whose largest distance is least (El Mhamdi et al., 2018).
 
     The search is exact, and takes time exponential in `f`. So a cohort may have at most
@@ -174,13 +189,7 @@ class MinimumDiameterFactory(_ByDistance):
     """
 
     f: int
-
-    def __post_init__(self) -> None:
-        if check_integer("f", self.f, 0, None) > _MOST_REMOVED:
-            raise ValueError(
-                f"`f` must be from 0 to {_MOST_REMOVED}, as the search takes time exponential in "
-                f"it, but got {self.f}. For more, use MultiKrumFactory."
-            )
+    _limit = 15, "MultiKrumFactory"
 
     def _check_slots(self, slots: int) -> None:
         if slots > (most := math.isqrt(_MOST_SEARCHED >> int(self.f))):

@@ -96,7 +96,12 @@ class ServerFactory(AggregationFactory):
             if len(tensors(value_type)) > 1:
                 # Joined as each client finishes, the leaves are never stacked on their own.
                 value = fc.federated_map(layout.flatten, value)
-            collected = fc.federated_collect((value, fc.federated_client_ids(), *weight))
+            ids = fc.federated_client_ids()
+            if self.needs_population:
+                has_row = fc.federated_map(lambda i: (i >= 0) & (i < population), ids)
+                problem = f"{self!r} got a client id that is out of range for {population} clients."
+                ids = fc.federated_check(ids, has_row, problem)
+            collected = fc.federated_collect((value, ids, *weight))
             output, is_enough, *reported = fc.federated_map(aggregate, (state, collected))
             if least > 1:
                 output = fc.federated_check(output, is_enough, self._too_few("had too few"))
@@ -174,12 +179,17 @@ class Rule(ServerFactory):
         def apply(state: Any, cohort: Collected) -> Applied:
             if not jax.export.is_symbolic_dim(cohort.ids.size):
                 self._check_slots(cohort.ids.size)
-            row, weights = self._combine(cohort.rows)
-            result = layout.unflatten(jnp.where(cohort.rows.count > 0, saturated(row), 0))
-            weights = None if weights is None else jnp.where(cohort.rows.usable, weights, 0.0)
-            return Applied(state, result, measured(cohort.rows), weights)
+            return applied(state, self._combine(cohort.rows), cohort.rows, layout)
 
         return ServerStep(tuple, apply)
+
+
+def applied(state: Any, combined: Combined, rows: Rows, layout: Layout, **more: Array) -> Applied:
+    """A rule's output, with `more` measurements. Without usable rows its result is zeros."""
+    row, weights = combined
+    result = layout.unflatten(jnp.where(rows.count > 0, saturated(row), 0))
+    weights = None if weights is None else jnp.where(rows.usable, weights, 0.0)
+    return Applied(state, result, measured(rows, **more), weights)
 
 
 def measured(rows: Rows, **first: ArrayTree) -> OrderedDict[str, Any]:

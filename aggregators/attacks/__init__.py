@@ -14,6 +14,8 @@ from ._built_in import (
     SignFlip,
     Unchanged,
 )
+from ._fang import FangKrum, FangTrimmedMean
+from ._min_distance import MinMax, MinSum
 from ._view import RoundView
 
 __all__ = [
@@ -21,9 +23,13 @@ __all__ = [
     "Attack",
     "Attackers",
     "During",
+    "FangKrum",
+    "FangTrimmedMean",
     "Gaussian",
     "InnerProductManipulation",
     "Mimic",
+    "MinMax",
+    "MinSum",
     "NaN",
     "RoundView",
     "Scaling",

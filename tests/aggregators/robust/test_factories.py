@@ -93,6 +93,7 @@ def test_the_median_of_a_thousand_clients_is_numpys():
     ("spec", "size", "error", "message"),
     [
         ("median", 2**30, MemoryError, r"about 8,000\.0 GiB for 1,000 slots"),
+        ("smea(2)", 2, ValueError, "499,500 subsets of 1,000 slots, but may try at most 17"),
         ("minimum_diameter(10)", 2, ValueError, "at most 256 clients, but the cohort has 1,000"),
     ],
 )
@@ -116,6 +117,11 @@ def test_an_integer_leaf_is_named(spec):
         ("krum(-1)", "`f` must be"),
         ("trimmed_mean(0.2)", "`f` must be an integer"),
         ("minimum_diameter(16)", "from 0 to 15"),
+        ("smea(12)", "from 0 to 11"),
+        ("monna(1, -1)", "`reference` must be"),
+        ("dnc(1, filter_fraction=0)", "`filter_fraction` must be"),
+        ("flame(-1)", "`noise` must be"),
+        ("fools_gold(0)", "`confidence` must be"),
         ("geometric_median(0)", "`iterations` must be"),
         ("geometric_median(3, 0)", "`smoothing` must be"),
         ("centered_clipping(inf)", "`radius` must be"),
@@ -243,6 +249,7 @@ def test_training_refuses_a_cohort_too_small_for_f_but_skips_an_empty_one():
         ("clipping(1) | krum(2)", 7),
         ("bucketing(2) | clipping(1) | trimmed_mean(2)", 9),
         ("nearest_neighbor_mixing(3) | mean", 7),
+        ("dnc(2, iterations=3, filter_fraction=1.5)", 10),
     ],
 )
 def test_a_cohort_that_is_too_small_for_f_is_known_without_running(spec, least):

@@ -15,11 +15,15 @@ STATELESS = [
     "bulyan(2)",
     "minimum_diameter(2)",
     "geometric_median",
+    "smea(2)",
+    "caf(2)",
     "nearest_neighbor_mixing(2) | median",
     "adaptive_robust_clipping(2) | trimmed_mean(2)",
 ]
 UNORDERED = [*STATELESS, "centered_clipping(1)", "centered_clipping(1, 3)"]
 RULES = [*UNORDERED, "bucketing(2) | trimmed_mean(2)"]
+# These go by the clients' ids, or can be moved by a well-placed minority.
+FINITE = [*RULES, "monna(2)", "dnc(2)", "flame(0)", "fools_gold"]
 LARGEST = np.finfo(np.float32).max
 EXTREMES = [np.nan, np.inf, -np.inf, LARGEST, -LARGEST, 1e38, 1e19, -1e6, 1e3, 0]
 
@@ -56,7 +60,7 @@ def test_f_arbitrary_clients_cannot_move_the_result_far(spec):
         assert np.abs(result).max() <= np.abs(honest).max(), attack
 
 
-@pytest.mark.parametrize("spec", RULES)
+@pytest.mark.parametrize("spec", FINITE)
 @pytest.mark.slow
 def test_clients_with_nan_or_inf_are_left_out_and_counted_however_many(spec):
     rows = np.full((11, 2), 0.5)
@@ -69,7 +73,7 @@ def test_clients_with_nan_or_inf_are_left_out_and_counted_however_many(spec):
     np.testing.assert_array_equal(none_left.result, [0, 0])
 
 
-@pytest.mark.parametrize("spec", RULES)
+@pytest.mark.parametrize("spec", FINITE)
 @pytest.mark.slow
 def test_a_round_without_clients_gives_zeros_and_one_of_the_largest_floats_is_finite(spec):
     np.testing.assert_array_equal(run(spec, np.zeros((0, 2))).result, [0, 0])
@@ -82,7 +86,7 @@ def test_a_client_with_nan_is_one_of_the_f():
     assert run("trimmed_mean(2)", rows).result == pytest.approx([3])
 
 
-@pytest.mark.parametrize("spec", [s for s in STATELESS if s != "geometric_median"])
+@pytest.mark.parametrize("spec", [s for s in STATELESS if s != "geometric_median"] + FINITE[-4:])
 @pytest.mark.parametrize("scale", [2.0**-90, 2.0**110])
 @pytest.mark.slow
 def test_tiny_and_huge_values_give_the_same_result_to_scale(spec, scale):
@@ -154,6 +158,10 @@ def test_a_huge_client_pulls_the_centre_by_the_radius_and_no_more(iterations):
         ("mean_around_median(2)", 5),
         ("minimum_diameter(2)", 5),
         ("krum(2)", 7),
+        ("monna(2)", 5),
+        ("smea(2)", 5),
+        ("caf(2)", 5),
+        ("dnc(2)", 5),
         ("multi_krum(2)", 7),
         ("bulyan(2)", 11),
         ("nearest_neighbor_mixing(2) | median", 5),
