@@ -1,5 +1,6 @@
 """FedBuff."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -97,7 +98,10 @@ def _traceable(staleness: Callable[[Any], Any] | None) -> Callable[[Any], Array]
     try:
         shape = jax.eval_shape(discount, 0).shape
     except (TypeError, IndexError):  # It is plain Python, with an `if` or `math`.
-        table = np.array([function(age) for age in range(_TABULATED_AGES)], np.float32)
+        values = [function(0)]
+        with contextlib.suppress(LookupError, OverflowError):  # It may know only small ages.
+            values.extend(map(function, range(1, _TABULATED_AGES)))
+        table = np.array(values, np.float32)
         shape = table.shape[1:]
 
         def discount(age: Any) -> Array:

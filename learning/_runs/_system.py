@@ -105,7 +105,8 @@ class System:
         check_between(0, 1, "(]", online=online)
         words = [check_integer("seed", seed, 0, MAX_SEED), 0, _SYSTEM_DOMAIN]
         speeds, hours = np.random.default_rng(words).standard_normal((2, data.num_clients))
-        durations = median * np.exp(sigma * speeds)
+        # The last bit of `exp` depends on the processor, and a resume compares the durations.
+        durations = median * np.exp(sigma * speeds).astype(np.float32).astype(float)
         if online == 1:
             return cls(durations, **rules)
         starts = (_DAILY_SPREAD * hours - online * _DAY / 2).tolist()

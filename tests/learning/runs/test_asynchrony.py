@@ -2,6 +2,8 @@
 
 import functools
 import math
+import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +18,11 @@ import fedjax_core as fc
 from fedjax_core import aggregators, learning
 from fedjax_core.aggregators.privacy import DPSGD
 from fedjax_core.learning import System
+from fedjax_core.learning._runs._loop import Plan, drive
+from fedjax_core.learning._runs._samplers import CohortSource
 
 SECONDS = [2, 3, 20, 7, 4]
+HALVES = [0.5**age for age in range(20)]
 THREE = population(range(3))
 
 
@@ -111,8 +116,12 @@ def test_with_equal_durations_and_a_buffer_of_all_it_is_uniform_fed_avg():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "staleness",
-    [lambda age: 2**-age, lambda age: 1 / math.sqrt(1 + age) if age < 3 else 0.0],
-    ids=["traced", "python"],
+    [
+        lambda age: 2**-age,
+        lambda age: 1 / math.sqrt(1 + age) if age < 3 else 0.0,
+        HALVES.__getitem__,
+    ],
+    ids=["traced", "python", "listed"],
 )
 def test_it_takes_any_staleness_and_a_robust_rule(staleness):
     process = fed_buff(3, staleness=staleness, aggregator=aggregators.MedianFactory())
@@ -259,6 +268,14 @@ def test_it_resumes_to_the_same_bits_and_notices_another_staleness(tmp_path):
         )
 
 
+@pytest.mark.filterwarnings("ignore:Resuming the checkpoint")
+def test_a_stored_run_goes_on_from_the_versions_in_its_table(tmp_path):
+    """The planner must put each version in the row that it had when this file was written."""
+    shutil.copytree(Path(__file__).with_name("asynchronous"), tmp_path, dirs_exist_ok=True)
+    run = run_in_turn(16, shared(), System(SECONDS), 4, checkpoint_dir=tmp_path)
+    assert_equals_loop(run, *plain_loop(16, SECONDS, 4, 2, buffered_step))
+
+
 def test_after_an_allowed_change_all_clients_start_afresh(tmp_path):
     def run(rounds, seconds, **more):
         settings = {"clients_per_round": 3, "system": System(seconds), "checkpoint_dir": tmp_path}
@@ -319,6 +336,11 @@ def test_bad_settings_are_refused():
     work = learning.local_training(MODEL, optax.sgd(1), shared=lambda state: ())
     with pytest.raises(ValueError, match="cannot use `shared`"):
         simulate(1, learning.compose(learning.asynchronous_broadcaster(2), work, None, None))
+
+
+def test_a_driver_without_a_clock_refuses_it():
+    with pytest.raises(ValueError, match="needs the clock"):
+        drive(Plan(shared(), CohortSource(TRAIN, 2, "uniform", 0), 1, shared().initialize()))
 
 
 def test_its_epsilon_counts_the_visits_and_refuses_a_client_twice_in_a_buffer():
