@@ -14,6 +14,7 @@ from ._algorithms import (
     mime_lite,
     scaffold,
 )
+from ._attacks import Backdoor, TrainingAttack, pixel_pattern, value_pattern
 from ._evaluation import (
     ClientMetrics,
     Personalization,
@@ -60,6 +61,7 @@ from .models._model import Model, ModelOutput, ModelWeights, classifier
 from .models._paths import without
 
 __all__ = [
+    "Backdoor",
     "Broadcaster",
     "Client",
     "ClientMetrics",
@@ -82,6 +84,7 @@ __all__ = [
     "Server",
     "Sweep",
     "Trained",
+    "TrainingAttack",
     "asynchronous_broadcaster",
     "by_round",
     "classifier",
@@ -107,6 +110,7 @@ __all__ = [
     "mime_lite",
     "models",
     "optimizer_finalizer",
+    "pixel_pattern",
     "proximal",
     "quantizing_broadcaster",
     "scaffold",
@@ -117,6 +121,7 @@ __all__ = [
     "simulate",
     "stateful_client_work",
     "sweep",
+    "value_pattern",
     "with_penalty",
     "without",
 ]

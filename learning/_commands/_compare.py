@@ -1,12 +1,15 @@
 """`fedjax-core compare`: aggregators under attack."""
 
 import argparse
+import functools
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optax
 
 import fedjax_core as fc
 from fedjax_core._util._files import check_folder
@@ -14,15 +17,18 @@ from fedjax_core.aggregators.attacks import Attackers
 
 from ... import learning
 from .._runs._history import strict_json
-from .._studies._choices import ATTACK_NAMES, DEFAULT_AGGREGATORS, DEFAULT_ATTACKS
+from .._studies._attack_names import ATTACK_NAMES
+from .._studies._choices import DEFAULT_AGGREGATORS, DEFAULT_ATTACKS
 from .._studies._compare import CLIENTS, LINEAR_RATE, ROUNDS
 from .._studies._quick import SIZE
+from ..data import FederatedDataset
 from . import _algorithm, _plugins, _privacy
 from ._data import add_data_flags, is_text, load_data
-from ._flags import count, flag_name, fraction, one_of, seed, share
+from ._flags import count, flag_name, fraction, one_of, rate, seed, share
 from ._train import print_lines
 
-_ATTACKERS = 0.2
+_ATTACKERS, _ROOT_EXAMPLES = 0.2, 100
+_FL_TRUST = re.compile(r"\bfl_trust\b")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,10 +40,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     }
     flag = parser.add_argument_group("grid").add_argument
     specs = ", ".join(DEFAULT_AGGREGATORS.values())
-    text = f"stacks such as 'clipping(1) | mean', or FILE.py:NAME (default: {specs})"
+    text = f"stacks such as 'clipping(1) | mean', fl_trust, or FILE.py:NAME (default: {specs})"
     flag("--aggregators", "--aggregator", **many, help=text)
     names, defaults = ", ".join(ATTACK_NAMES), ", ".join(DEFAULT_ATTACKS.values())
-    flag("--attacks", "--attack", **many, help=f"of {names}, or FILE.py:NAME (default: {defaults})")
+    example = "'backdoor(target=2, boost=10, last_round=20)'"
+    text = f"of {names}, with arguments as in {example}, or FILE.py:NAME (default: {defaults})"
+    flag("--attacks", "--attack", **many, help=text)
 
     flag = parser.add_argument_group("runs").add_argument
     flag("--attackers", type=fraction, help=f"the clients that attack (default: {_ATTACKERS})")
@@ -60,7 +68,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--updates", type=Path, metavar="FILE", help="or a .npy file with one row a client")
 
     flag = parser.add_argument_group("output").add_argument
-    text = "a folder for results.csv, report.html and the runs, from which a grid resumes"
+    text = "a folder for the tables, report.html and the runs, from which a grid resumes"
     flag("--out", type=Path, metavar="DIR", help=text)
     flag("--json", action="store_true", help="print the result as one JSON object")
 
@@ -72,10 +80,15 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     kinds = one_of(["fixed", "uniform", "poisson", *_privacy.SAMPLERS])
     flag("--sampling", default="fixed", **kinds, help="how cohorts are drawn (default: fixed)")
     flag("--eval-every", type=count(), help="rounds between evaluations (default: a tenth of all)")
+    flag = parser.add_argument_group("tuning and trusted data").add_argument
+    text = "give each aggregator the best of these, on examples held out from the clients"
+    flag("--learning-rates", type=rate, nargs="+", action="extend", help=text)
+    text = f"taken from the clients for the server of fl_trust (default with it: {_ROOT_EXAMPLES})"
+    flag("--root-examples", type=count(), help=text)
     _privacy.add_flags(parser)
     add_data_flags(parser)
-    rate = f"{LINEAR_RATE} for linear, else 0.1"
-    _algorithm.add_algorithm_flags(parser, default_model="linear", default_rate=rate)
+    text = f"{LINEAR_RATE} for linear, else 0.1"
+    _algorithm.add_algorithm_flags(parser, default_model="linear", default_rate=text)
 
 
 def compare(settings: argparse.Namespace) -> None:
@@ -103,7 +116,7 @@ def compare(settings: argparse.Namespace) -> None:
         print_lines(comparison)
         if settings.out is not None:
             saved = f" {reused} of {len(runs)} runs had been saved there." if reused else ""
-            print_lines(f"\nWrote results.csv and report.html in {settings.out}.{saved}")
+            print_lines(f"\nWrote the tables and report.html in {settings.out}.{saved}")
     if all(outcome["status"] == "failed" for outcome in runs):
         raise ValueError(f"Every run failed. The first: {runs[0]['message']}")
 
@@ -112,18 +125,30 @@ def _by_training(settings: argparse.Namespace, shared: dict[str, Any]) -> learni
     if settings.size is not None or settings.updates is not None:
         raise ValueError("--size and --updates need --quick.")
     has_default_rate = _algorithm.fill_algorithm_defaults(settings)
+    tuned = _algorithm._gradient_rate(settings)
+    if settings.learning_rates and not has_default_rate:
+        raise ValueError(
+            f"--learning-rates takes the place of {flag_name(tuned)}, so give only one."
+        )
     train, test = load_data(settings)
     _algorithm.fill_cohort_size(settings, CLIENTS)
     if settings.model is None and not is_text(train):
         settings.model = "linear"
     model = _algorithm.build_model(settings, train, test)
-    if has_default_rate:
+    if has_default_rate and not settings.learning_rates:
         train = _algorithm.fit_regression_rates(settings, train)
         if settings.model == "linear" and settings.algorithm != "fed_sgd":
             settings.client_lr = LINEAR_RATE
+    build = _algorithm.process_builder(settings)
+
+    def algorithm(model: learning.Model, aggregator: Any, learning_rate: Any = None) -> Any:
+        return build(model, aggregator, **{} if learning_rate is None else {tuned: learning_rate})
+
+    train = _with_fl_trust(settings, shared["aggregators"] or {}, model, train)
     return learning.compare(
         model=model,
-        algorithm=_algorithm.process_builder(settings),
+        algorithm=algorithm,
+        learning_rates=settings.learning_rates,
         train=train,
         eval_data=test,
         attackers=_attackers(settings, train.client_ids),
@@ -139,12 +164,53 @@ def _by_training(settings: argparse.Namespace, shared: dict[str, Any]) -> learni
     )
 
 
+def _with_fl_trust(
+    settings: argparse.Namespace,
+    choices: dict[str, Any],
+    model: learning.Model,
+    train: FederatedDataset,
+) -> FederatedDataset:
+    """Gives `fl_trust` its root set wherever `choices` name it. Returns what the clients keep."""
+    specs = _naming_fl_trust(choices)
+    if not specs and settings.root_examples is None:
+        return train
+    size = settings.root_examples = settings.root_examples or _ROOT_EXAMPLES
+    if size >= train.num_examples:
+        raise ValueError(
+            f"--root-examples is {size:,}, which leaves the clients none of the "
+            f"{train.num_examples:,} training examples."
+        )
+    is_root = np.random.RandomState(settings.seed).permutation(train.num_examples) < size
+    root = train.filter(lambda _: is_root)
+
+    def spec_at(spec: str, learning_rate: Any) -> str:
+        if settings.algorithm == "fed_sgd":  # Its clients send a gradient, and so must the server.
+            optimizer, steps = optax.sgd(1.0), {"batch_size": size}
+        else:
+            chosen = argparse.Namespace(**vars(settings) | {"client_lr": learning_rate})
+            optimizer = _algorithm.client_optimizer(chosen, settings.client_lr_decay)
+            steps = {x: getattr(settings, x) for x in ("batch_size", "epochs", "local_steps")}
+        defence = learning.fl_trust(model, root, optimizer, **steps)
+        return _FL_TRUST.sub(_plugins.as_stage("fl_trust", defence), spec)
+
+    for label, spec in specs.items():
+        at_rate = functools.partial(spec_at, spec)
+        choices[label] = at_rate if settings.learning_rates else at_rate(settings.client_lr)
+    return train.filter(lambda _: ~is_root)
+
+
+def _naming_fl_trust(choices: dict[str, Any]) -> dict[str, str]:
+    return {label: x for label, x in choices.items() if isinstance(x, str) and _FL_TRUST.search(x)}
+
+
 def _on_updates(settings: argparse.Namespace, shared: dict[str, Any]) -> learning.Comparison:
     training = argparse.ArgumentParser()
     _add_training_flags(training)
     for name, default in vars(training.parse_args([])).items():
         if name != "clients" and getattr(settings, name) != default:
             raise ValueError(f"{flag_name(name)} has no effect with --quick, which does not train.")
+    if _naming_fl_trust(shared["aggregators"] or {}):
+        raise ValueError("fl_trust trains the server's model, so it cannot run with --quick.")
     if settings.updates is not None and (settings.clients or settings.size):
         raise ValueError("--updates fixes the clients and the size, so leave those flags out.")
     updates = None if settings.updates is None else _read_updates(settings.updates)

@@ -70,11 +70,11 @@ def model(reference: str, train: FederatedDataset) -> Model:
 def aggregator(spec: str) -> aggregators.AggregationFactory | str:
     """The factory that a reference alone gives, or else a spec in which `from_spec` knows each."""
     if not is_reference(spec):
-        return re.sub(_REFERENCE, lambda match: _as_stage(match[0], load_object(match[0])), spec)
+        return re.sub(_REFERENCE, lambda match: as_stage(match[0], load_object(match[0])), spec)
     found = load_object(spec)
     if not isinstance(found, aggregators.AggregationFactory) and callable(found):
         if not _takes(found, 0):
-            return _as_stage(spec, found)
+            return as_stage(spec, found)
         found = _called(spec, found)
     if not isinstance(found, aggregators.AggregationFactory):
         raise TypeError(
@@ -84,7 +84,7 @@ def aggregator(spec: str) -> aggregators.AggregationFactory | str:
     return found
 
 
-def _as_stage(reference: str, found: Any) -> str:
+def as_stage(reference: str, found: Any) -> str:
     """Registers the object under a name that no other stage has."""
     word = re.sub(r"\W", "_", reference.strip().rpartition(":")[2], flags=re.ASCII)
     name = f"own_{word}_{next(_stage_numbers)}"

@@ -1,6 +1,6 @@
 """Grids of runs: sweeps over settings and seeds, and aggregators compared under attack."""
 
-from ._choices import flip_labels
+from .._attacks import flip_labels
 from ._compare import compare
 from ._comparison import Comparison
 from ._quick import compare_on_updates

@@ -2,23 +2,26 @@
 
 import functools
 import inspect
+import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_core._util._checks import MAX_SEED, check_instance, check_integer
+from fedjax_core._util._checks import MAX_SEED, check_integer
 from fedjax_core._xla._digest import without_addresses
 from fedjax_core.aggregators import AggregationFactory, attacks, from_spec
 from fedjax_core.aggregators.attacks import Attack, Attackers
 
+from .._attacks import TrainingAttack
+from .._attacks._training_attack import needs_key, on_updates
 from ..data import FederatedDataset
+from ._attack_names import attack_named
 
 DataAttack = Callable[[FederatedDataset, Attackers], FederatedDataset]
-AggregatorChoice = AggregationFactory | str
-AttackChoice = Attack | DataAttack | str | None
+AggregatorChoice = AggregationFactory | str | Callable[..., AggregationFactory | str]
+AttackChoice = Attack | TrainingAttack | DataAttack | str | None
 AggregatorChoices = Mapping[Any, AggregatorChoice] | Iterable[AggregatorChoice] | AggregatorChoice
 AttackChoices = Mapping[Any, AttackChoice] | Iterable[AttackChoice] | AttackChoice
 AttackerChoice = Attackers | Iterable[int] | float
@@ -39,108 +42,95 @@ DEFAULT_ATTACKS = {
     "ALIE": "alie(1.5)",
     "all NaN": "nan",  # pandas would read the label "NaN" as a missing value.
     "label flip": "label_flip",
+    "backdoor": "backdoor(boost=3)",
 }
-
-ATTACK_NAMES: dict[str, Callable[..., AttackChoice]] = {
-    "none": lambda: None,
-    "sign_flip": attacks.SignFlip,
-    "scaling": attacks.Scaling,
-    "gaussian": attacks.Gaussian,
-    "nan": attacks.NaN,
-    "ipm": attacks.InnerProductManipulation,
-    "alie": attacks.ALittleIsEnough,
-    "mimic": attacks.Mimic,
-    "searching_ipm": lambda *strengths: _searching(
-        attacks.SearchingInnerProductManipulation, strengths
-    ),
-    "searching_alie": lambda *strengths: _searching(attacks.SearchingALittleIsEnough, strengths),
-    "label_flip": lambda: flip_labels,
-}
-_CALL = re.compile(r"\s*(\w+)\s*(?:\(([^()]*)\)\s*)?")
+_BUILT = AggregationFactory, type
+# These aggregate many times or hold all clients, which would slow every attack in their program.
+_SLOW = attacks.SearchingInnerProductManipulation, attacks.SearchingALittleIsEnough
 
 
 class Column(NamedTuple):
-    """One attack of a grid: on the updates, or with `poison` on the data."""
+    """One attack of a grid.
+
+    Attributes:
+      attack: Stands in front of the aggregator.
+      poison: Changes the data set, for the whole run.
+      training: Changes the clients' work.
+      shares_program: Whether it is compiled together with the grid's other attacks.
+      triggered: The data on which the accuracy is the attack's success, if it has such an aim.
+    """
 
     label: str
     description: str
     attack: Attack = attacks.Unchanged()
     poison: DataAttack | None = None
     has_attackers: bool = True
+    training: TrainingAttack | None = None
+    shares_program: bool = True
+    triggered: FederatedDataset | None = None
+
+    def rounds(self, last: int) -> list[int]:
+        """Those of a run in which the attackers act."""
+        if not isinstance(self.attack, attacks.During):
+            return list(range(1, last + 1))
+        return list(itertools.takewhile(last.__ge__, self.attack.rounds))
 
 
-def flip_labels(
-    data: FederatedDataset,
-    attackers: Attackers | Iterable[int] | float,
-    *,
-    num_classes: int | None = None,
-    label: str = "y",
-) -> FederatedDataset:
-    """The data set in which each attacker's label `y` has become `num_classes - 1 - y`.
+def labelled_aggregators(choices: AggregatorChoices | None) -> dict[str, AggregatorChoice]:
+    return dict(_labelled("aggregators", DEFAULT_AGGREGATORS, choices))
 
-    Args:
-      data: The population.
-      attackers: As for `aggregators.attacks`, and the same clients as there: indices into
-        `data.client_ids`, a fraction, or `Attackers`, which also takes your own ids.
-      num_classes: By default, one more than the largest label of any client.
-      label: The column of classes.
-    """
-    check_instance("data", data, FederatedDataset)
-    if label not in data.columns:
-        raise ValueError(f"`label` must be one of {list(data.columns)}, but got {label!r}.")
-    labels = data.columns[label]
-    if labels.dtype.kind not in "iub":
-        raise TypeError(f"Only classes can be flipped, but `{label}` is {labels.dtype}.")
-    lowest, highest = int(labels.min(initial=0)), int(labels.max(initial=0))
-    most = 1 if labels.dtype == bool else np.iinfo(labels.dtype).max
-    last = highest if num_classes is None else check_integer("num_classes", num_classes, 2) - 1
-    if lowest < 0 or not highest <= last <= most:
-        raise ValueError(
-            f"`{label}` must hold classes from 0 to {last}, but it is {labels.dtype} and runs "
-            f"from {lowest} to {highest}."
+
+def factory_of(choice: Any, learning_rate: Any = None, **defaults: Any) -> AggregationFactory:
+    """A spec gets the `defaults` that it leaves out."""
+    if learning_rate is not None and callable(choice) and not isinstance(choice, _BUILT):
+        choice = choice(learning_rate)
+    if isinstance(choice, str):
+        choice = from_spec(choice, **defaults)
+    if not isinstance(choice, AggregationFactory):
+        raise TypeError(
+            "An aggregator must be a factory, such as MedianFactory(), or a spec, such as "
+            f"'median', but got {choice!r}."
         )
-    is_attacker = np.zeros(data.num_clients, bool)
-    is_attacker[Attackers(attackers).indices(data.num_clients)] = True
-    rows, flipped = np.repeat(is_attacker, data.sizes), np.array(labels)
-    flipped[rows] = last - labels[rows].astype(np.int64)
-    return data.map(lambda columns: {**columns, label: flipped})
-
-
-def factories_of(
-    choices: AggregatorChoices | None, **defaults: Any
-) -> dict[str, AggregationFactory]:
-    """By label. A spec gets the `defaults` that it leaves out."""
-    factories = {}
-    for label, choice in _labelled("aggregators", DEFAULT_AGGREGATORS, choices):
-        if isinstance(choice, str):
-            choice = from_spec(choice, **defaults)
-        if not isinstance(choice, AggregationFactory):
-            raise TypeError(
-                "An aggregator must be a factory, such as MedianFactory(), or a spec, such as "
-                f"'median', but got {choice!r}."
-            )
-        factories[label] = choice
-    return factories
+    return choice
 
 
 def columns_of(
-    choices: AttackChoices, default: Mapping[str, str] = DEFAULT_ATTACKS
+    choices: AttackChoices, default: Mapping[str, str], train: FederatedDataset | None = None
 ) -> list[Column]:
-    columns = []
-    for label, choice in _labelled("attacks", default, choices):
-        choice = _attack_named(choice) if isinstance(choice, str) else choice
-        if choice is None:
-            columns.append(Column(label, "no attackers", has_attackers=False))
-        elif isinstance(choice, Attack):
-            columns.append(Column(label, without_addresses(choice), choice))
-        elif callable(choice) and not isinstance(choice, type):
-            columns.append(Column(label, f"{_name_of(choice)}, on the data", poison=choice))
-        else:
-            raise TypeError(
-                "An attack must be an object such as attacks.SignFlip(), a name such as "
-                f"'sign_flip', None, or a function such as flip_labels, but got {choice!r}."
+    named = functools.cache(attack_named)  # Columns that name one attack share its branch.
+    labelled = _labelled("attacks", default, choices)
+    return [column_of(label, named(x, train) if isinstance(x, str) else x) for label, x in labelled]
+
+
+def column_of(label: str, choice: Any) -> Column:
+    if choice is None:
+        return Column(label, "no attackers", has_attackers=False)
+    if isinstance(choice, Attack):
+        return Column(label, without_addresses(choice), choice, shares_program=_is_quick(choice))
+    if isinstance(choice, TrainingAttack):
+        attack = on_updates(choice)
+        # A key in the state would change the noise that the aggregator draws under other attacks.
+        shares = _is_quick(attack) and not needs_key(choice)
+        return Column(label, _name_of(choice), attack, training=choice, shares_program=shares)
+    if callable(choice) and not isinstance(choice, type):
+        return Column(label, f"{_name_of(choice)}, on the data", poison=choice)
+    raise TypeError(
+        "An attack must be an object such as attacks.SignFlip() or learning.Backdoor(...), a name "
+        f"such as 'sign_flip', None, or a function such as flip_labels, but got {choice!r}."
+    )
+
+
+def check_rounds(columns: list[Column], rounds: int) -> None:
+    for column in columns:
+        if not column.rounds(rounds):
+            raise ValueError(
+                f"The attack {column.label!r} would never act, as its first round comes after the "
+                f"last of the {rounds} `rounds`."
             )
-    return columns
+
+
+def _is_quick(attack: Attack) -> bool:
+    return not isinstance(attack.attack if isinstance(attack, attacks.During) else attack, _SLOW)
 
 
 def seeds_of(seeds: int | Iterable[int]) -> list[int]:
@@ -202,22 +192,3 @@ def _name_of(choice: Any) -> str:
     if type(choice).__repr__ is object.__repr__:
         return type(choice).__name__
     return choice.__name__ if inspect.isfunction(choice) else without_addresses(choice)
-
-
-@functools.cache  # Columns that name one attack then share its branch of the program.
-def _attack_named(text: str) -> AttackChoice:
-    """Reads a name with any numbers after it, such as `ipm(0.1)`."""
-    match = _CALL.fullmatch(text)
-    if match is None or match[1] not in ATTACK_NAMES:
-        raise ValueError(f"Unknown attack {text!r}. The choices are: {', '.join(ATTACK_NAMES)}.")
-    build, words = ATTACK_NAMES[match[1]], (match[2] or "").strip()
-    try:
-        numbers = [int(x) if x.strip().isdecimal() else float(x) for x in words.split(",") if words]
-        inspect.signature(build).bind(*numbers)
-        return build(*numbers)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"In the attack {text!r}: {error}") from error
-
-
-def _searching(kind: Callable[..., Attack], strengths: tuple[float, ...]) -> Attack:
-    return kind(strengths) if strengths else kind()

@@ -1,14 +1,9 @@
 """Aggregators by attacks by seeds, each a run of the driver."""
 
 import contextlib
-import dataclasses
 import functools
-import math
 import os
-import statistics
-import time
-from collections.abc import Callable, Iterable, Iterator
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -19,39 +14,30 @@ import fedjax_core as fc
 from fedjax_core._util._checks import check_between, check_instance, check_integer
 from fedjax_core._util._files import check_folder, occupied
 from fedjax_core._util._tracebacks import user_frames
-from fedjax_core.aggregators import AggregationFactory, MeanFactory, UnweightedMeanFactory
-from fedjax_core.aggregators.attacks import Attackers
+from fedjax_core.aggregators import AggregationFactory
 
 from .. import data, models
 from .._algorithms import fed_avg
 from .._evaluation import check_eval_data, check_training_data
 from .._round import LearningProcess
 from .._runs import CyclicPoisson, MinSeparation
-from .._runs._accounting import EpsilonTracker, is_private, warn_of_other_divisors
-from .._runs._evidence import Evidence, describe_array, describe_factory
-from .._runs._history import Record, flatten, to_host
-from .._runs._identity import Identity
-from .._runs._loop import Plan, drive
-from .._runs._progress import EXPLOSIVE_GROWTH
-from .._runs._samplers import Cohorts, CohortSource, Sampling
+from .._runs._samplers import CohortSource, Sampling
 from .._runs._secret import Secret
-from .._runs._watching import EvalData, Evaluation, argument_name, by_name
+from .._runs._watching import EvalData, argument_name, by_name
 from ..data import FederatedDataset
 from ..models._model import Model, as_weights
-from . import _choices
-from ._choices import AggregatorChoices, AttackChoices, AttackerChoice, Column
+from . import _choices, _tuning
+from ._choices import DEFAULT_ATTACKS, AggregatorChoices, AttackChoices, AttackerChoice
 from ._comparison import Comparison
-from ._grid import AggregatorRuns, first_state, relative_error, run_grid
-from ._results import Outcome, Privacy, Results
+from ._grid import run_grid
+from ._results import Results
 from ._store import RunStore
+from ._training import Study, TrainingRuns
 
 ROUNDS, CLIENTS = 30, 50
 LINEAR_RATE, _OTHER_RATE = 0.5, 0.1
 _EVALUATIONS = 10
-_SOME_SKIPPED = (
-    "The aggregate was not finite in some rounds. Those were skipped, so the accuracy is that of "
-    "the other rounds, and says nothing of the aggregator's own robustness."
-)
+_WITHOUT_BACKDOOR = {label: x for label, x in DEFAULT_ATTACKS.items() if label != "backdoor"}
 
 
 @user_frames
@@ -74,6 +60,8 @@ def compare(
     executor: fc.Executor | fc.EagerExecutor | None = None,
     progress: bool = True,
     secret_key: bytes | None = None,
+    learning_rates: Iterable[float] | None = None,
+    validation_data: FederatedDataset | None = None,
 ) -> Comparison:
     """Trains with each aggregator, under each attack, with each seed.
 
@@ -83,8 +71,9 @@ def compare(
     Args:
       aggregators: Factories, or specs for `aggregators.from_spec`, in a list or by label in a
         dict. By default, a set of plain, robust, private and compressing ones.
-      attacks: Likewise: objects from `aggregators.attacks`, names such as `"ipm(0.1)"`, `"none"`,
-        or functions of a data set and `Attackers` such as `flip_labels`. By default, a set.
+      attacks: Likewise: objects from `aggregators.attacks`, a `Backdoor` or another
+        `TrainingAttack`, names such as `"ipm(0.1)"` or `"none"`, or functions of a data set and
+        `Attackers` such as `flip_labels`. By default, a set.
       model: By default, softmax regression. All its metrics are reported. The aggregators are
         ranked by `accuracy`, or by the loss if it has no such metric.
       algorithm: `algorithm(model, aggregator=factory)` gives the process. By default,
@@ -102,11 +91,16 @@ def compare(
         is the largest of any seed.
       eval_every: Rounds between the points of the curves. By default there are ten.
       delta: At which epsilon is given.
-      out: A folder for `results.csv`, `report.html` and `heat-map.svg`. Each finished run is saved
-        there too, and is reused by any later grid that asks for exactly that run.
+      out: A folder for what `Comparison.save` writes. Each finished run is saved there too, and is
+        reused by any later grid that asks for exactly that run.
       executor: By default, the one that is selected.
       progress: Whether to show a progress bar.
       secret_key: As for `simulate`.
+      learning_rates: Each aggregator gets the one of these that is best on the validation data,
+        without attackers. `algorithm` then takes a `learning_rate` too, and an aggregator may be
+        given as a function of the rate.
+      validation_data: For that choice. By default, a fifth of each client's examples is held out
+        while the rates are tried.
     """
     if jax.process_count() > 1:
         raise ValueError(
@@ -114,8 +108,8 @@ def compare(
         )
     train, eval_data, tests = _datasets(train, eval_data)
     if algorithm is None:
-        optimizer = optax.sgd(LINEAR_RATE if model is None else _OTHER_RATE)
-        algorithm = functools.partial(fed_avg, client_optimizer=optimizer)
+        rate = LINEAR_RATE if model is None else _OTHER_RATE
+        algorithm = functools.partial(_fed_avg, learning_rate=rate)
     model = _linear(train, *tests.values()) if model is None else model
     check_instance("model", model, Model)
     for name, test in tests.items():
@@ -137,19 +131,30 @@ def compare(
     check_between(0, 1, "()", delta=delta)
     folder = None if out is None else check_folder("out", out)
 
-    columns, seeds = _choices.columns_of(attacks), _choices.seeds_of(seeds)
+    if learning_rates is None and validation_data is not None:
+        raise ValueError("`validation_data` needs `learning_rates`.")
+    rates = [] if learning_rates is None else _tuning.checked_rates(learning_rates, algorithm)
+
+    columns = _choices.columns_of(attacks, _WITHOUT_BACKDOOR, train)
+    _choices.check_rounds(columns, rounds)
+    seeds = _choices.seeds_of(seeds)
     chosen = _choices.attackers_by_seed(attackers, seeds, population, columns)
     count = len(chosen[seeds[0]])
     groups = sampling.groups if isinstance(sampling, CyclicPoisson) else None
-    factories = _choices.factories_of(
-        aggregators,
+    make_factory = functools.partial(
+        _choices.factory_of,
         f=_choices.likely_attackers(count, population, cohort, drawn == "poisson" or bool(groups)),
         clients_per_round=cohort,
         total_rounds=rounds,
         min_separation=sampling.rounds if isinstance(sampling, MinSeparation) else groups,
     )
+    labelled = _choices.labelled_aggregators(aggregators)
+    makers = {label: functools.partial(make_factory, x) for label, x in labelled.items()}
+    factories = {label: make(rates[0] if rates else None) for label, make in makers.items()}
     plan = rounds, cohort, sampling, every, delta, secret
-    study = _Study(model, algorithm, train, eval_data, *plan, columns, chosen)
+    study = Study(model, algorithm, train, eval_data, *plan, columns, chosen)
+    study = study.at_rate(rates[0]) if rates else study
+    validation = _tuning.for_validation(study, validation_data) if rates else None
     settings = {
         "trained": True,
         "population": population,
@@ -167,257 +172,61 @@ def compare(
         stack.enter_context(executor or contextlib.nullcontext())
         # What would fail every cell alike fails here, before any of them.
         check_training_data(study.plain, train)
+        if aggregators is not None:  # A default rule that needs more clients only fails its row.
+            _check_cohorts(study, factories)
+        _prepare_attacks(study, adds_backdoor=attacks is None)
         measure = "accuracy" if "accuracy" in study.metric_names else "loss"
         store = None
         if folder is not None:
             stack.enter_context(occupied(folder))
             stack.enter_context(occupied(folder / "runs"))
             store = RunStore(folder / "runs", needs_replay=len(tests) < len(by_name(eval_data)))
-        make_runs = functools.partial(_TrainingRuns, study, store)
-        rows = run_grid(make_runs, factories, columns, seeds, progress)
-        results = Results(rows, columns, measure, settings)
+
+        tunings, studies = {}, dict.fromkeys(factories, study)
+        if validation is not None:
+            trials = None if folder is None else RunStore(folder / "runs", needs_replay=False)
+            tunings = _tuning.tune(validation, makers, rates, measure, trials, progress)
+            at_rate = functools.cache(study.at_rate)
+            studies = {label: at_rate(tuning.rate) for label, tuning in tunings.items()}
+            factories = {label: makers[label](tuning.rate) for label, tuning in tunings.items()}
+            examples = validation.eval_data.num_examples  # type: ignore[union-attr]
+            settings |= {"learning_rates": rates, "validation_examples": examples}
+
+        def make_runs(label: str, factory: AggregationFactory) -> TrainingRuns:
+            return TrainingRuns(studies[label], store, label, factory)
+
+        rows = run_grid(make_runs, factories, study.columns, seeds, progress)
+        rows = [row._replace(tuning=tunings.get(row.label)) for row in rows]
+        results = Results(rows, study.columns, measure, settings)
         comparison = Comparison(results, store.reused if store else 0)
         if folder is not None:
             comparison.save(folder)
     return comparison
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Study:
-    """What all the runs of a comparison share."""
-
-    model: Model
-    algorithm: Callable[..., LearningProcess]
-    train: FederatedDataset
-    eval_data: EvalData
-    rounds: int
-    clients_per_round: int
-    sampling: Sampling
-    eval_every: int
-    delta: float
-    secret: Secret | None
-    columns: list[Column]
-    attackers: dict[int, np.ndarray]
-    _attack_evidence: dict[str, Evidence] = dataclasses.field(default_factory=dict)
-
-    def process(self, aggregator: AggregationFactory) -> LearningProcess:
-        process = self.algorithm(self.model, aggregator=aggregator)
-        check_instance("algorithm(model, aggregator=...)", process, LearningProcess)
-        return process.for_population(self.train.num_clients)
-
-    def source(self, seed: int, poison: Any = None) -> CohortSource:
-        """The cohorts of one run, from the data that an attack on the data leaves."""
-        train = self.train
-        if poison is not None:
-            train = poison(train, Attackers(self.attackers[seed]))
-            check_instance("the result of an attack on the data", train, FederatedDataset)
-            if not np.array_equal(train.client_ids, self.train.client_ids):
-                raise ValueError("An attack on the data must keep the clients, and their ids.")
-        return CohortSource(train, self.clients_per_round, self.sampling, seed, secret=self.secret)
-
-    def sources(self) -> Iterator[CohortSource]:
-        """One for each seed, and for each attack on the data that changes the clients' sizes."""
-        for seed in self.attackers:
-            yield self.source(seed)
-            for poison in filter(None, (column.poison for column in self.columns)):
-                try:
-                    poisoned = self.source(seed, poison)
-                except Exception:  # Its runs fail too, and say why.
-                    continue
-                if not np.array_equal(poisoned.data.sizes, self.train.sizes):
-                    yield poisoned
-
-    def metrics(self, record: Record) -> dict[str, float]:
-        """A round's metrics, named as in a history but without `eval/`, and without the counts.
-
-        The loss and the accuracy of the first data set go by their bare names.
-        """
-        first = next(name for name, x in by_name(self.eval_data).items() if not callable(x))
-        found = dict(flatten(record["eval"])) | dict(flatten(record.get("train"), "train"))
-        bare = {f"{first}/{name}": name for name in ("accuracy", "loss")} | {"error": "eval/error"}
-        counts = "num_examples", "num_batches", "rejected_clients"
-        return {
-            bare.get(path, path): float(value)
-            for path, value in found.items()
-            if path.rpartition("/")[2] not in counts
-        }
-
-    @functools.cached_property
-    def plain(self) -> LearningProcess:
-        return self.process(UnweightedMeanFactory())
-
-    @functools.cached_property
-    def evaluations(self) -> dict[int, Evaluation]:
-        return {
-            seed: Evaluation(self.eval_data, self.eval_every, self.plain, self.source(seed))
-            for seed in self.attackers
-        }
-
-    @functools.cached_property
-    def metric_names(self) -> list[str]:
-        seed, evaluation = next(iter(self.evaluations.items()))
-        first = evaluation(first_state(self.plain.initialize, seed))
-        return list(self.metrics({"eval": to_host(first)}))
-
-    def attack_evidence(self, column: Column) -> Evidence:
-        """What an attack computes in front of a mean, so that a grid can grow by other attacks."""
-        if column.label not in self._attack_evidence:
-            like, population = as_weights(self.model._shapes).trainable, self.train.num_clients
-            attacked = column.attack.wrap(MeanFactory(), [0])
-            evidence = describe_factory(attacked, like, population, self.clients_per_round)
-            self._attack_evidence[column.label] = evidence
-        return self._attack_evidence[column.label]
-
-    @functools.cached_property
-    def cohorts(self) -> dict[int, Cohorts]:
-        """Who takes part in each round, by seed. This covers whatever a sampler's code does."""
-        sources = {seed: self.source(seed) for seed in self.attackers}
-        for source in sources.values():
-            for number in range(1, self.rounds + 1):
-                source.cohorts._append(source.draw(number, source.cohorts))
-        return {seed: source.cohorts for seed, source in sources.items()}
+def _fed_avg(model: Model, aggregator: AggregationFactory, learning_rate: Any) -> LearningProcess:
+    return fed_avg(model, optax.sgd(learning_rate), aggregator=aggregator)
 
 
-class _TrainingRuns(AggregatorRuns):
-    """Measures an aggregator by training with it."""
-
-    def __init__(
-        self, study: _Study, store: RunStore | None, label: str, factory: AggregationFactory
-    ) -> None:
-        super().__init__(factory, study.columns, study.attackers)
-        self._study, self._store, self._label = study, store, label
-        self._plain = study.process(factory)
-        self._source = study.source(next(iter(study.attackers)))
-        self._state = first_state(self._plain.initialize, self._source.seed)
-        self._compiled: set[LearningProcess] = set()
-
-    def build(self, factory: AggregationFactory) -> LearningProcess:
-        return self._study.process(factory)
-
-    def costs(self) -> tuple[int, Privacy]:
-        study, plain, state, source = self._study, self._plain, self._state, self._source
-        bits = plain.aggregator.upload_bits(plain.upload_type)
-        if not (plain.aggregator.is_private or is_private(plain, state, source.first_cohort())):
-            return bits, Privacy()
-        warn_of_other_divisors(plain, state, source)
-
-        @functools.cache
-        def tracker(source: CohortSource) -> EpsilonTracker:
-            return EpsilonTracker(plain, state, source, study.rounds, study.delta)
-
-        def account() -> tuple[float, str]:
-            sources = study.sources() if tracker(source).counts_visits else [source]
-            if any(len(set(x)) < len(x) for cohorts in study.cohorts.values() for x in cohorts):
-                raise ValueError("No epsilon holds for this sampling: it draws a client twice.")
-            trackers = map(tracker, sources)
-            return max((x.spent(study.rounds)["epsilon"], x.statement()) for x in trackers)
-
-        def check(attacked: AggregationFactory) -> None:
-            # Under DP-SGD an attacker sees updates that have their noise already.
-            if tracker(source).unit == "client":
-                source.accountant(self.build(attacked).aggregator)
-
-        return bits, self.privacy(account, check)
-
-    def measure(
-        self, process: Any, aim: Callable[[Any], Any], column: Column, seed: int
-    ) -> Outcome:
-        study, source = self._study, self._study.source(seed, column.poison)
-        state = aim(first_state(process.initialize, seed))
-        state = study.secret.rekeyed(state) if study.secret else state
-        train = functools.partial(self._train, process, state, source)
-        if self._store is None:
-            return train()
-        attack, drawn = study.attack_evidence(column), study.cohorts[seed]
-        settings = source.settings | {
-            "rounds": study.rounds,
-            "eval_every": study.eval_every,
-            "metrics": study.metric_names,
-            "cohorts": [describe_array(x) for x in (drawn.members, drawn.ends)],
-            "attackers": describe_array(study.attackers[seed]) if column.has_attackers else None,
-        }
-        plain_state = first_state(self._plain.initialize, seed)
-        identity = self._identity.varied(process, plain_state, source.data, settings)
-        if attack["calls_python"] or identity.record["round"]["calls_python"]:
-            return train()  # The code of a host callback cannot be compared.
-
-        def is_same(saved: dict[str, Any]) -> bool:
-            changes = identity.changes_since(
-                saved, state, lambda _: source.first_cohort(), warn=False
-            )
-            return not changes.all
-
-        labels = {"aggregator": self._label, "attack": column.label, "seed": seed}
-        noted = functools.partial(train, identity.note_first_round)
-        return self._store.outcome(identity, attack, labels, is_same, noted)
-
-    @functools.cached_property
-    def _identity(self) -> Identity:
-        """The evaluation is also compared as a function, since part of it is not traced."""
-        evaluation, source = self._study.evaluations[self._source.seed], self._source
-        sets = {name: x for name, x in evaluation.named.items() if not callable(x)}
-        return Identity(
-            self._plain,
-            self._state,
-            initialize=None,
-            train=source.data,
-            capacity=source.first_capacity,
-            settings={},
-            evaluations=sets | {"/": evaluation},
-        )
-
-    def _train(
-        self,
-        process: LearningProcess,
-        state: Any,
-        source: CohortSource,
-        after_first_round: Callable[[Any], None] = lambda state: None,
-    ) -> Outcome:
-        study, evaluation = self._study, self._study.evaluations[source.seed]
-        seconds: list[float] = []
-        if process not in self._compiled:
-            jax.block_until_ready(process.next(state, source.first_cohort()))
-            self._compiled.add(process)
-
-        def timed(state: Any, cohort: fc.ClientValues) -> Any:
-            started = time.perf_counter()
-            state, metrics = jax.block_until_ready(process.next(state, cohort))
-            seconds.append(time.perf_counter() - started)
-            if len(seconds) == 1:
-                after_first_round(state)
-            return state, metrics
-
-        start = {"round": 0, "eval": to_host(evaluation(state))}
-        plan = Plan(SimpleNamespace(next=timed), source, study.rounds, state, evaluation=evaluation)
-        history = drive(plan).history
-        error, non_finite = relative_error(record["aggregator"] for record in history)
-        evaluated = {x["round"]: study.metrics(x) for x in (start, *history) if "eval" in x}
-        last = dict(evaluated[study.rounds])
-        accuracy, loss = last.pop("accuracy", None), last.pop("loss")
-        problem = _divergence(evaluated[0]["loss"], loss, non_finite, study.rounds)
-        name = "loss" if accuracy is None else "accuracy"
-        return Outcome(
-            "diverged" if problem else "ok",
-            problem or (_SOME_SKIPPED if non_finite else ""),
-            accuracy=accuracy,
-            loss=loss if math.isfinite(loss) else math.inf,
-            error=error,
-            skipped_rounds=sum(record["skipped"] for record in history),
-            # The median ignores the rare round whose cohort needs a program of its own.
-            seconds_per_round=statistics.median(seconds),
-            curve=tuple((number, metrics[name]) for number, metrics in evaluated.items()),
-            metrics={name: x if math.isfinite(x) else math.nan for name, x in last.items()},
-        )
+def _prepare_attacks(study: Study, adds_backdoor: bool) -> None:
+    columns = list(map(study.prepared, study.columns))
+    if adds_backdoor:
+        # The default attacks must run on any data, also where a backdoor has no meaning.
+        with contextlib.suppress(TypeError, ValueError):
+            default = {"backdoor": DEFAULT_ATTACKS["backdoor"]}
+            columns += map(study.prepared, _choices.columns_of(None, default, study.train))
+    study.columns[:] = columns
 
 
-def _divergence(first_loss: float, last_loss: float, non_finite: int, rounds: int) -> str:
-    if 2 * non_finite > rounds:
-        return "The aggregate was not finite in most rounds, and those were skipped."
-    if not math.isfinite(last_loss):
-        return "The test loss is not finite."
-    if last_loss > EXPLOSIVE_GROWTH * first_loss > 0:
-        return f"The test loss grew more than {EXPLOSIVE_GROWTH} times."
-    return ""
+def _check_cohorts(study: Study, factories: Mapping[str, AggregationFactory]) -> None:
+    """A round without clients is skipped, but a rule cannot work with too few."""
+    sizes = np.concatenate([np.diff(x.ends, prepend=0) for x in study.cohorts.values()])
+    for label, factory in factories.items():
+        for size in np.unique(sizes[sizes > 0])[:1]:
+            try:
+                factory.check_cohort(int(size))
+            except ValueError as error:
+                raise ValueError(f"The aggregator {label!r} cannot run: {error}") from error
 
 
 def _datasets(

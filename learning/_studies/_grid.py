@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,9 +22,8 @@ EACH_ALONE = (
     "Each epsilon is for its run alone. None covers the runs together, or a run that was chosen "
     "for its results: runs with one seed draw the same noise, which can be cancelled between them."
 )
-# A search aggregates once for each strength, which would slow every attack in its program.
-_SEARCHES = attacks.SearchingInnerProductManipulation, attacks.SearchingALittleIsEnough
 _LONGEST_MESSAGE = 600
+_Branch = tuple[int, int]
 
 
 class AggregatorRuns(abc.ABC):
@@ -37,12 +36,12 @@ class AggregatorRuns(abc.ABC):
         self, factory: AggregationFactory, columns: list[Column], attackers: dict[int, np.ndarray]
     ) -> None:
         self.factory, self._columns, self._attackers = factory, columns, attackers
-        chosen = {id(x.attack): x.attack for x in columns if not isinstance(x.attack, _SEARCHES)}
-        self._shared, self._processes = chosen, dict[tuple[int, ...], Any]()
+        self._shared = {_branch(column): column for column in columns if column.shares_program}
+        self._processes: dict[tuple[_Branch, ...], Any] = {}
 
     @abc.abstractmethod
-    def build(self, factory: AggregationFactory) -> Any:
-        """The process that aggregates with this factory."""
+    def build(self, factory: AggregationFactory, options: Sequence[Column] = ()) -> Any:
+        """The process that aggregates with this factory, which chooses among these attacks."""
 
     @abc.abstractmethod
     def measure(
@@ -55,8 +54,8 @@ class AggregatorRuns(abc.ABC):
         """The bits that a client uploads in a round, and the privacy of a run."""
 
     def run(self, column: Column, seed: int) -> Outcome:
-        alone = {id(column.attack): column.attack}
-        if len(self._shared) == 1 or id(column.attack) not in self._shared:
+        alone = {_branch(column): column}
+        if len(self._shared) == 1 or _branch(column) not in self._shared:
             return self._run_among(alone, column, seed)
         try:
             return self._run_among(self._shared, column, seed)
@@ -65,17 +64,18 @@ class AggregatorRuns(abc.ABC):
             self._shared = {}
             return outcome
 
-    def _run_among(self, options: dict[int, attacks.Attack], column: Column, seed: int) -> Outcome:
+    def _run_among(self, options: dict[_Branch, Column], column: Column, seed: int) -> Outcome:
         key, attackers = tuple(options), self._attackers[seed]
         if key not in self._processes:
-            switch = attacks.Switch(*options.values())
-            self._processes[key] = self.build(switch.wrap(self.factory, attackers))
+            columns = list(options.values())
+            switch = attacks.Switch(*(option.attack for option in columns))
+            self._processes[key] = self.build(switch.wrap(self.factory, attackers), columns)
 
         def aim(part: Any) -> Any:
             if not _has("attackers", part):
                 return part
             nobody = np.full(part["attackers"].shape, -1, np.int32)
-            choice = np.int32(key.index(id(column.attack)))
+            choice = np.int32(key.index(_branch(column)))
             return part | {
                 "attackers": attackers if column.has_attackers else nobody,
                 "choice": choice,
@@ -154,10 +154,9 @@ def relative_error(rounds: Iterable[Any]) -> tuple[float, int]:
     The error is the mean distance from the honest mean over the mean norm of that, so that no
     round with a tiny norm can dominate it.
     """
-    errors, norms, is_measured = [], [], functools.partial(_has, "honest_error")
-    for measurements in rounds:
-        measured = next(filter(is_measured, jax.tree.leaves(measurements, is_measured)), None)
-        if measured is None:
+    errors, norms = [], []
+    for measured in map(_of_attack, rounds):
+        if "honest_error" not in measured:
             raise TypeError(
                 "The round measured no distance from the honest mean. The aggregator must give a "
                 "result like one client's update, and the algorithm must use it."
@@ -167,6 +166,28 @@ def relative_error(rounds: Iterable[Any]) -> tuple[float, int]:
     error, norm = statistics.fmean(errors), statistics.fmean(norms)
     ratio = 0.0 if error == 0 else error / norm if norm > 0 and math.isfinite(error) else math.inf
     return ratio, sum(not math.isfinite(x) for x in errors)
+
+
+def attacker_weight(rounds: Iterable[Any]) -> float | None:
+    """Their mean share in the rounds that they attacked, if the rule tells its clients' weights."""
+    attacked = (x for x in map(_of_attack, rounds) if x["attacker_count"])
+    shares = [float(x.get("attacker_weight", math.nan)) for x in attacked]
+    shares = list(filter(math.isfinite, shares))
+    return statistics.fmean(shares) if shares else None
+
+
+def were_attacked(rounds: Iterable[Any]) -> bool:
+    return any(_of_attack(measurements)["attacker_count"] for measurements in rounds)
+
+
+def _of_attack(measurements: Any) -> dict[str, Any]:
+    """The attack's own, wherever an algorithm has put them."""
+    is_measured = functools.partial(_has, "attacker_count")
+    return next(filter(is_measured, jax.tree.leaves(measurements, is_measured)), {})
+
+
+def _branch(column: Column) -> _Branch:
+    return id(column.attack), id(column.training)
 
 
 def _failure(error: Exception) -> Outcome:

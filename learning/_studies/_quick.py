@@ -5,7 +5,7 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -23,10 +23,11 @@ from . import _choices
 from ._choices import AggregatorChoices, AttackChoices, AttackerChoice, Column
 from ._compare import CLIENTS
 from ._comparison import Comparison
-from ._grid import AggregatorRuns, first_state, relative_error, run_grid
+from ._grid import AggregatorRuns, attacker_weight, first_state, relative_error, run_grid
 from ._results import Outcome, Privacy, Results
 
 SIZE = 10_000
+_NEED_TRAINING = "label flip", "backdoor"
 _TIMED_CALLS, _TIMED_SECONDS = 9, 1.0
 
 
@@ -67,18 +68,19 @@ def compare_on_updates(
     if updates is not None and (clients, size) != (None, None):
         raise ValueError("`clients` and `size` are for drawn updates. Leave them or `updates` out.")
     stacked = _drawn(clients, size) if updates is None else _given(updates)
-    default = {k: name for k, name in _choices.DEFAULT_ATTACKS.items() if name != "label_flip"}
+    default = {k: x for k, x in _choices.DEFAULT_ATTACKS.items() if k not in _NEED_TRAINING}
     columns, seeds = _choices.columns_of(attacks, default), _choices.seeds_of(seeds)
     for column in columns:
-        if column.poison is not None:
+        if column.poison is not None or column.training is not None:
             raise ValueError(f"{column.label!r} acts on the data, so it needs a run that trains.")
     population = len(fc.ClientValues(stacked(seeds[0])))
     chosen = _choices.attackers_by_seed(attackers, seeds, population, columns)
     count = len(chosen[seeds[0]])
     rounds = check_integer("rounds", rounds, 1)
-    factories = _choices.factories_of(
-        aggregators, f=count, clients_per_round=population, total_rounds=rounds, min_separation=1
-    )
+    _choices.check_rounds(columns, rounds)
+    defaults = {"clients_per_round": population, "total_rounds": rounds, "min_separation": 1}
+    labelled = _choices.labelled_aggregators(aggregators).items()
+    factories = {label: _choices.factory_of(x, None, f=count, **defaults) for label, x in labelled}
     check_between(0, 1, "()", delta=delta)
     settings = {
         "trained": False,
@@ -117,7 +119,7 @@ class _RunsOnUpdates(AggregatorRuns):
         self._type = fc.type_of(jax.tree.map(lambda x: x[0], stacked(self._first_seed)))
         self._plain = self.build(factory)
 
-    def build(self, factory: AggregationFactory) -> fc.AggregationProcess:
+    def build(self, factory: AggregationFactory, options: Sequence[Column] = ()) -> Any:
         types = (self._type, jnp.float32) if factory.is_weighted else (self._type,)
         tables = {"population": len(self._weights)} if factory.needs_population else {}
         return factory.create(*types, **tables)
@@ -150,6 +152,7 @@ class _RunsOnUpdates(AggregatorRuns):
             "The aggregate is not finite." if non_finite else "",
             error=error,
             seconds_per_round=self._seconds,
+            attacker_weight=attacker_weight(measured),
         )
 
     def _inputs(self, seed: int) -> list[fc.ClientValues]:

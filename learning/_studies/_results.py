@@ -1,4 +1,4 @@
-"""The numbers of a comparison, summed up over seeds and attacks, and their tables as text."""
+"""The numbers of a comparison, summed up over seeds and attacks."""
 
 import dataclasses
 import functools
@@ -9,16 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._runs._accounting import round_up
 from ._choices import Column
 
-Table = list[list[str]]
-
-_TITLES = {
-    "accuracy": "Final test accuracy (%)",
-    "loss": "Final test loss",
-    "error": "Distance from the honest mean, relative to its norm",
-}
+SUCCESS_MEASURES = "attack_success", "attack_success_on_leaving", "attack_lifespan"
+OWN_MEASURES = "error", "attacker_weight", *SUCCESS_MEASURES  # No model gives these.
+LASTING = 0.5  # A backdoor lasts while its success is at least this.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +23,10 @@ class Outcome:
     Attributes:
       curve: Pairs of a round and the accuracy after it, or the loss if there is no accuracy.
       metrics: The last round's other metrics, by name.
+      attacker_weight: The attackers' share of the aggregate, over the rounds that they attacked.
+      attack_success: After the last round. `attack_curve` has it by round.
+      attack_success_on_leaving: After the attack's last round, if the run goes on from there.
+      attack_lifespan: For how many rounds in a row after that the success was still `LASTING`.
     """
 
     status: Literal["ok", "diverged", "failed"]
@@ -39,9 +38,19 @@ class Outcome:
     seconds_per_round: float | None = None
     curve: tuple[tuple[int, float], ...] = ()
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    attacker_weight: float | None = None
+    attack_success: float | None = None
+    attack_success_on_leaving: float | None = None
+    attack_lifespan: int | None = None
+    attack_curve: tuple[tuple[int, float], ...] = ()
+
+    @property
+    def ran(self) -> bool:
+        return self.status != "failed"
 
     def value(self, measure: str) -> float | None:
-        return getattr(self, measure) if measure in _TITLES else self.metrics.get(measure)
+        is_field = measure in ("accuracy", "loss", *OWN_MEASURES)
+        return getattr(self, measure) if is_field else self.metrics.get(measure)
 
 
 class Privacy(NamedTuple):
@@ -69,14 +78,18 @@ class Score(NamedTuple):
     def is_finite(self) -> bool:
         return self.mean is not None and math.isfinite(self.mean)
 
-    def texts(self, measure: str) -> tuple[str, str]:
-        """A cell's main text, and what qualifies it."""
-        count = self.failed or self.diverged
-        status = self.status if count == self.seeds else f"{count}/{self.seeds} {self.status}"
-        if self.mean is None or not self.is_finite:
-            return status if count else "inf" if self.mean == math.inf else "unknown", ""
-        spread = "" if self.std is None else f"± {_number(self.std, measure)}"
-        return _number(self.mean, measure), status if count else spread
+    def harm(self, measure: str) -> float:
+        """It is higher for a worse score, and highest for an unknown one."""
+        if self.mean is None or math.isnan(self.mean):
+            return math.inf
+        return -self.mean if measure == "accuracy" else self.mean
+
+
+class Tuning(NamedTuple):
+    """The learning rate that an aggregator got, and the validation score of each that was tried."""
+
+    rate: float
+    scores: dict[float, Score]
 
 
 class Row(NamedTuple):
@@ -87,10 +100,14 @@ class Row(NamedTuple):
     outcomes: dict[str, list[Outcome]]
     upload_bits: int | None = None
     privacy: Privacy = Privacy()
+    tuning: Tuning | None = None
 
     def score(self, attack: str, measure: str) -> Score:
         runs = self.outcomes[attack]
         values: list[Any] = [run.value(measure) for run in runs]
+        if measure == "attacker_weight":  # It has no value for a seed that drew no attacker.
+            known = [x for x, run in zip(values, runs, strict=True) if x is not None or not run.ran]
+            values = known or values
         mean = std = None
         if None not in values:
             mean = statistics.fmean(values) if all(map(math.isfinite, values)) else sum(values)
@@ -100,24 +117,20 @@ class Row(NamedTuple):
         mean = math.nan if mean != mean else mean  # One NaN object, so that equal cells are equal.
         return Score(mean, std, statuses.count("diverged"), statuses.count("failed"), len(runs))
 
-    def worst(self, measure: str) -> Score:
-        """The score under the most harmful attack. It is unknown if any run failed."""
-        sign = -1 if measure == "accuracy" else 1
-
-        def harm(score: Score) -> tuple[int, float]:
-            is_known = score.mean is not None and not math.isnan(score.mean)
-            return score.failed, sign * (score.mean or 0) if is_known else math.inf
-
-        return max((self.score(attack, measure) for attack in self.outcomes), key=harm)
+    def worst_attack(self, measure: str, attacks: Iterable[str]) -> str:
+        """The most harmful of these, or one under which a run failed."""
+        scores = {attack: self.score(attack, measure) for attack in attacks}
+        return max(scores, key=lambda x: (scores[x].failed, scores[x].harm(measure)))
 
     def seconds(self, attacks: Iterable[str]) -> float | None:
         runs = (run for attack in attacks for run in self.outcomes[attack])
         times = [run.seconds_per_round for run in runs if run.seconds_per_round is not None]
         return statistics.median(times) if times else None
 
-    def curves(self, attack: str) -> tuple[list[int], np.ndarray]:
+    def curves(self, attack: str, measure: str) -> tuple[list[int], np.ndarray]:
         """The evaluated rounds, and the values by seed and round. Empty if any run failed."""
-        curves = [run.curve for run in self.outcomes[attack]]
+        is_success = measure == "attack_success"
+        curves = [run.attack_curve if is_success else run.curve for run in self.outcomes[attack]]
         if len({len(curve) for curve in curves}) > 1:
             return [], np.zeros((0, 0))
         return [number for number, _ in curves[0]], np.array([[x for _, x in c] for c in curves])
@@ -145,6 +158,53 @@ class Results:
         """The label of the column without attackers, if there is one."""
         return next((column.label for column in self.columns if not column.has_attackers), None)
 
+    @property
+    def backdoors(self) -> list[Column]:
+        """The attacks whose success is measured."""
+        return [column for column in self.columns if column.triggered is not None]
+
+    def attacks_with(self, measure: str) -> list[str]:
+        """The labels of the attacks under which this measure has a meaning."""
+        if measure in SUCCESS_MEASURES:
+            return [column.label for column in self.backdoors]
+        return [x.label for x in self.columns if x.has_attackers or measure != "attacker_weight"]
+
+    def worst(self, row: Row, measure: str) -> Score:
+        """The score under the most harmful attack. It is unknown if any run failed."""
+        if not (attacks := self.attacks_with(measure)):
+            return Score(None, None, 0, 0, len(self.settings["seeds"]))
+        return row.score(row.worst_attack(measure, attacks), measure)
+
+    def rounds_left(self, column: Column) -> int:
+        """How many rounds follow the attack's last."""
+        return self.settings["rounds"] - column.rounds(self.settings["rounds"])[-1]
+
+    def costs(self, row: Row) -> dict[str, Any]:
+        """The time is that without attackers, if the grid has such a column."""
+        epsilon = row.privacy.epsilon if row.privacy.holds_under else None
+        timed = self.attacks if self.baseline is None else [self.baseline]
+        return {
+            "upload_bits": row.upload_bits,
+            "epsilon": epsilon,
+            "delta": None if epsilon is None else self.settings["delta"],
+            "seconds_per_round": row.seconds(timed),
+        }
+
+    def overview(self, row: Row) -> dict[str, Any]:
+        """One aggregator's worst cases and costs."""
+        measure, attack = self.measure, row.worst_attack(self.measure, self.attacks)
+        scores = {
+            f"clean_{measure}": None
+            if self.baseline is None
+            else row.score(self.baseline, measure),
+            f"worst_{measure}": row.score(attack, measure),
+            "worst_attack_success": self.worst(row, "attack_success"),
+        }
+        fields = {"aggregator": row.label, "learning_rate": row.tuning and row.tuning.rate}
+        for name, score in scores.items():
+            fields |= {name: score and score.mean, f"{name}_std": score and score.std}
+        return fields | {"worst_attack": attack} | self.costs(row)
+
     @functools.cached_property
     def metrics(self) -> list[str]:
         """The names of the loss and of all other metrics that the runs have."""
@@ -162,7 +222,7 @@ class Results:
             "status": error.status,
             "accuracy": accuracy.mean,
             "accuracy_std": accuracy.std,
-            "worst_accuracy": row.worst("accuracy").mean,
+            "worst_accuracy": self.worst(row, "accuracy").mean,
             "error": error.mean,
             "error_std": error.std,
             "upload_bits": row.upload_bits,
@@ -174,43 +234,13 @@ class Results:
             "failed_seeds": error.failed,
             "message": " ".join(dict.fromkeys(run.message for run in runs if run.message)),
             "factory": row.description,
+            "learning_rate": row.tuning and row.tuning.rate,
         }
-        for name in self.metrics:
+        for name in (*SUCCESS_MEASURES, "attacker_weight", *self.metrics):
             mean, std, *_ = row.score(attack, name)
             add_metric(cell, name, mean)
             add_metric(cell, f"{name}_std", std)
         return cell
-
-    def scores(self, row: Row, measure: str) -> list[Score]:
-        """One for each attack, and then the worst if the aggregators are ranked by this measure."""
-        scores = [row.score(attack, measure) for attack in self.attacks]
-        return [*scores, row.worst(measure)] if measure == self.measure else scores
-
-    def table(self, measure: str) -> Table:
-        """A header, and a line for each aggregator."""
-
-        def text(score: Score) -> str:
-            main, more = score.texts(measure)
-            if score.diverged and more:
-                return f"{main} ({more})"
-            return main if measure == "error" else f"{main} {more}".strip()
-
-        header = ["", *self.attacks, *["worst case"] * (measure == self.measure)]
-        return [header, *([row.label, *map(text, self.scores(row, measure))] for row in self.rows)]
-
-    def costs(self) -> Table:
-        """The time is that without attackers, if the grid has such a column."""
-        table = [["", "upload bits", "epsilon", "ms a round"]]
-        for row in self.rows:
-            bits, (epsilon, holds_under, _) = row.upload_bits, row.privacy
-            seconds = row.seconds(self.attacks if self.baseline is None else [self.baseline])
-            texts = [
-                "-" if bits is None else f"{bits:,}",
-                round_up(epsilon) if epsilon is not None and holds_under else "-",
-                "-" if seconds is None else f"{1000 * seconds:,.{2 * (seconds < 0.1)}f}",
-            ]
-            table.append([row.label, *texts])
-        return table
 
     def summary(self) -> str:
         """One sentence on what ran."""
@@ -236,7 +266,7 @@ class Results:
             for attack, runs in row.outcomes.items():
                 for problem in dict.fromkeys((x.status, x.message) for x in runs if x.message):
                     troubled.setdefault(problem, {}).setdefault(row.label, []).append(attack)
-            for note in row.privacy.notes:
+            for note in (*row.privacy.notes, *_tuning_notes(row)):
                 remarks.setdefault(note, []).append(row.label)
         for (status, message), cells in troubled.items():
             places = (
@@ -254,18 +284,17 @@ def add_metric(fields: dict[str, Any], name: str, value: Any) -> None:
     fields[f"eval/{name}" if name in fields else name] = value
 
 
-def title(measure: str) -> str:
-    return _TITLES.get(measure, f"Final {measure}")
-
-
-def _number(value: float, measure: str) -> str:
-    if measure == "accuracy":
-        return f"{100 * value:.1f}"
-    if measure != "error":
-        return f"{value:.3g}"
-    if value < 1e-5:  # So small an error is rounding alone.
-        return "0"
-    return f"{value:.2g}" if value < 0.01 or value >= 1e4 else f"{value:.{2 * (value < 100)}f}"
+def _tuning_notes(row: Row) -> Iterator[str]:
+    if row.tuning is None:
+        return
+    rate, scores = row.tuning
+    if scores[rate].status != "ok":
+        yield "With every learning rate, some run of the tuning failed or diverged."
+    elif len(scores) > 1 and rate in (min(scores), max(scores)):
+        end = "lowest" if rate == min(scores) else "highest"
+        yield f"The best learning rate is the {end} that was tried, so one beyond it may be better."
+    if row.privacy.epsilon is not None and len(scores) > 1:
+        yield "Epsilon does not cover the tuning, whose runs read the clients' data too."
 
 
 def _counted(count: int, noun: str) -> str:

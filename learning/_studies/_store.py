@@ -19,7 +19,13 @@ from .._runs._history import strict_json
 from .._runs._identity import Identity
 from ._results import Outcome
 
-_FORMAT, _VERSION = "fedjax-core comparison run", 2
+_FORMAT, _VERSION = "fedjax-core comparison run", 3
+_OPTIONAL: dict[str, Any] = {
+    "attacker_weight": float,
+    "attack_success": float,
+    "attack_success_on_leaving": float,
+    "attack_lifespan": int,
+}
 _DAMAGE = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 
 
@@ -101,7 +107,10 @@ class RunStore:
                 pairs = zip(numbers(old), numbers(outcome), strict=False)
                 are_close = all(math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-6) for a, b in pairs)
                 if are_close and len(old.curve) == len(outcome.curve):
-                    return dataclasses.replace(old, metrics=outcome.metrics)
+                    later = {
+                        x: getattr(outcome, x) for x in ("metrics", "attack_curve", *_OPTIONAL)
+                    }
+                    return dataclasses.replace(old, **later)
         return None
 
 
@@ -110,10 +119,13 @@ def _read(path: Path, warn: bool = True) -> tuple[Outcome, Json] | None:
         """JSON has null in place of NaN and Inf."""
         return non_finite if value is None else float(value)
 
+    def curve(points: Any) -> tuple[tuple[int, float], ...]:
+        return tuple((int(round_number), number(x)) for round_number, x in points)
+
     try:
         content = json.loads(path.read_bytes())
-        if content["format"] != _FORMAT or content["version"] not in (1, _VERSION):
-            raise ValueError(f"it is not a {_FORMAT} of version 1 or {_VERSION}")
+        if content["format"] != _FORMAT or content["version"] not in range(1, _VERSION + 1):
+            raise ValueError(f"it is not a {_FORMAT} of version 1 to {_VERSION}")
         if content["status"] not in ("ok", "diverged"):
             raise ValueError(f"there is no status {content['status']!r}")
         outcome = Outcome(
@@ -124,8 +136,10 @@ def _read(path: Path, warn: bool = True) -> tuple[Outcome, Json] | None:
             number(content["error"], math.inf),
             int(content["skipped_rounds"]),
             float(content["seconds_per_round"]),
-            tuple((int(round_number), number(x)) for round_number, x in content["curve"]),
+            curve(content["curve"]),
             {name: number(x) for name, x in content.get("metrics", {}).items()},
+            attack_curve=curve(content.get("attack_curve", ())),
+            **{x: kind(content[x]) for x, kind in _OPTIONAL.items() if content.get(x) is not None},
         )
     except _DAMAGE as error:
         if warn:

@@ -83,7 +83,7 @@ def is_reused(grid, folder, monkeypatch):
         assert result.settings["reused_runs"] == 1, result
         return True
 
-    monkeypatch.setattr("fedjax_core.learning._studies._compare._TrainingRuns._train", stop)
+    monkeypatch.setattr("fedjax_core.learning._studies._training.TrainingRuns._train", stop)
     return is_reused
 
 
@@ -361,7 +361,8 @@ def test_without_matplotlib_the_results_are_saved_with_tables_alone(grid, tmp_pa
     with pytest.warns(RuntimeWarning, match=r"saved, but .*fedjax-core\[plot\]"):
         grid.save(tmp_path)
 
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "results.csv"]
+    written = sorted(path.name for path in tmp_path.iterdir())
+    assert written == ["report.html", "results.csv", "summary.csv", "tables.md", "tables.tex"]
     for page in (grid._repr_html_(), (tmp_path / "report.html").read_text()):
         assert "<svg" not in page and f"{100 * grid['mean', 'none']['accuracy']:.1f}" in page
 
