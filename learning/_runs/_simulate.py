@@ -153,6 +153,8 @@ def simulate(
         raise ValueError("`target_epsilon` and `hypothetical_population` need `delta`.")
     if isinstance(process, LearningProcess):
         process = process.for_population(train.num_clients)
+        if clients_per_round is not None:
+            process.aggregator.check_cohort(source.first_capacity)
     initialize = _seeded_initialize(process, seed)
     plan = Plan(
         process,

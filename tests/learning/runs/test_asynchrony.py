@@ -338,6 +338,16 @@ def test_bad_settings_are_refused():
         simulate(1, learning.compose(learning.asynchronous_broadcaster(2), work, None, None))
 
 
+def test_a_rule_that_needs_a_larger_buffer_is_refused_before_the_model_is_traced():
+    def loss(*_):
+        raise AssertionError
+
+    model = learning.Model(lambda key: 0.0, loss)
+    process = fed_buff(2, model, aggregator=aggregators.TrimmedMeanFactory(f=1))
+    with pytest.raises(ValueError, match="needs at least 3 clients, but a round has 2"):
+        simulate(1, process, clients_per_round=5)
+
+
 def test_a_driver_without_a_clock_refuses_it():
     with pytest.raises(ValueError, match="needs the clock"):
         drive(Plan(shared(), CohortSource(TRAIN, 2, "uniform", 0), 1, shared().initialize()))
