@@ -4,6 +4,7 @@ from . import data, models
 from ._algorithms import (
     ditto,
     fed_avg,
+    fed_buff,
     fed_dyn,
     fed_kmeans,
     fed_nova,
@@ -53,6 +54,7 @@ from ._runs import (
     Run,
     Sampler,
     SamplingContext,
+    System,
     load_weights,
     simulate,
 )
@@ -83,6 +85,7 @@ __all__ = [
     "SamplingContext",
     "Server",
     "Sweep",
+    "System",
     "Trained",
     "TrainingAttack",
     "asynchronous_broadcaster",
@@ -97,6 +100,7 @@ __all__ = [
     "evaluate_clients",
     "evaluate_personalization",
     "fed_avg",
+    "fed_buff",
     "fed_dyn",
     "fed_kmeans",
     "fed_nova",

@@ -2,6 +2,7 @@
 
 from ._ditto import ditto
 from ._fed_avg import fed_avg
+from ._fed_buff import fed_buff
 from ._fed_dyn import fed_dyn
 from ._fed_nova import fed_nova
 from ._fed_prox import fed_prox
@@ -15,6 +16,7 @@ from ._scaffold import scaffold
 __all__ = [
     "ditto",
     "fed_avg",
+    "fed_buff",
     "fed_dyn",
     "fed_kmeans",
     "fed_nova",

@@ -3,6 +3,7 @@
 from ._dataset import FederatedDataset
 from ._fitted import Preprocessing
 from ._load import load
+from ._matching import partition_like
 from ._named import synthetic
 from ._partitions import (
     partition_by_column,
@@ -27,6 +28,7 @@ __all__ = [
     "partition_dirichlet",
     "partition_iid",
     "partition_labels",
+    "partition_like",
     "partition_lognormal",
     "partition_shards",
     "split_clients",
