@@ -183,11 +183,14 @@ def inspect(settings: argparse.Namespace) -> None:
 
 
 def load_data(settings: argparse.Namespace) -> Pair:
-    """`load_prepared`, for a command that keeps no preprocessing."""
-    return load_prepared(settings)[:2]
+    """`load_prepared`, for a command that saves no preprocessing.
+
+    A feature has every class of the table, as it has had in all such runs that may be resumed.
+    """
+    return load_prepared(settings, has_all_classes=True)[:2]
 
 
-def load_prepared(settings: argparse.Namespace) -> Prepared:
+def load_prepared(settings: argparse.Namespace, has_all_classes: bool = False) -> Prepared:
     """The training and test sets, with the columns `x` and `y`, and a table's preprocessing.
 
     It fills in `settings.clients`, `settings.partition` and that partition's own setting.
@@ -199,7 +202,9 @@ def load_prepared(settings: argparse.Namespace) -> Prepared:
             train, test = _held_out(train, settings)
         elif settings.test_fraction is not None:
             raise ValueError("--test-fraction does not apply, as there is a test set already.")
-        train, test, preprocessing = prepared(train, test, settings)
+        classes = train.classes if has_all_classes else _classes_of_run(train, settings)
+        classes = {n: classes[n] for n in train.classes if n in classes and n not in train.columns}
+        train, test, preprocessing = prepared(train, test, settings, classes)
         return partitioned(train, settings, has_clients), test, preprocessing
 
 
@@ -216,7 +221,10 @@ def read_examples(settings: argparse.Namespace) -> tuple[FederatedDataset, Feder
 
 
 def prepared(
-    train: FederatedDataset, test: FederatedDataset, settings: argparse.Namespace
+    train: FederatedDataset,
+    test: FederatedDataset,
+    settings: argparse.Namespace,
+    classes: dict[str, Any] | None = None,
 ) -> Prepared:
     """Prepares both by what `train` holds. They are parts of what `read_examples` gave."""
     is_classifier, preprocessing = not _is_regression(settings), None
@@ -227,7 +235,7 @@ def prepared(
             if unseen := _unseen_labels(train, test):
                 warn(f"No training row has the test labels {listing(list(map(repr, unseen)), 10)}.")
         if can_be_fitted(train) and can_be_fitted(test):
-            preprocessing = Preprocessing.fit(train, classes=_classes_of_run(train, settings))
+            preprocessing = Preprocessing.fit(train, classes=classes)
             train, test = preprocessing.apply(train), preprocessing.apply(test)
         shapes = [row_shape(split, "x") for split in (train, test)]
         if shapes[0] != shapes[1]:
@@ -249,8 +257,7 @@ def _classes_of_run(train: FederatedDataset, settings: argparse.Namespace) -> di
         return {}
     # A run that saved no preprocessing had the classes of the test rows too.
     is_saved = (out / PREPROCESSING).exists()
-    classes = Preprocessing.load(out / PREPROCESSING).classes if is_saved else train.classes
-    return {n: c for n, c in classes.items() if n in train.classes and n not in train.columns}
+    return Preprocessing.load(out / PREPROCESSING).classes if is_saved else train.classes
 
 
 def _unseen_labels(train: FederatedDataset, test: FederatedDataset) -> list[str]:

@@ -154,7 +154,8 @@ class Classes(Names):
                 name = names[codes[rows[0]]].as_py()
                 raise ValueError(
                     f"{batch.where(rows[0], self._column)}, holds {name!r}, "
-                    f"which is not among the known classes {list(self.given[:20])}."
+                    f"which is not among the known classes {list(self.given[:20])}. If it is a "
+                    "label in another spelling, rename it with `label_map`."
                 )
         return names, codes, lacking
 

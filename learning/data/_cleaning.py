@@ -48,13 +48,14 @@ class Cleaner:
         rules = options.missing_values, options.missing_as_class, options.label_map
         if any(rules) and len(set(names := table.column_names)) == len(names):
             columns = dict(zip(names, table.columns, strict=True))
+            label = options.label_among(names)
             for name in options.columns_to_read(names):
-                columns[name] = self._rewritten(columns[name], name, batch)
+                columns[name] = self._rewritten(columns[name], name, name == label, batch)
             table = arrow()[0].table(columns, metadata=table.schema.metadata)
             batch = dataclasses.replace(batch, table=table)
         return self._complete_rows(batch) if options.drop_missing else batch
 
-    def _rewritten(self, column: Any, name: str, batch: Batch) -> Any:
+    def _rewritten(self, column: Any, name: str, is_label: bool, batch: Batch) -> Any:
         (pa, pc), options, cells = arrow(), self._options, plain(column)
         codes = [
             code
@@ -65,7 +66,7 @@ class Cleaner:
         if codes and (is_code := _is_among(cells, codes, batch.decimal)).any():
             cells = pc.if_else(is_code, None, cells)
             column = pc.dictionary_encode(cells) if pa.types.is_dictionary(column.type) else cells
-        if options.label_map and name == options.label_among(batch.table.column_names):
+        if options.label_map and is_label:
             lacking = is_missing(cells, markers(options, name))
             column = cells = _mapped(cells, lacking, options.label_map, batch.decimal)
         if matching(options.missing_as_class, [name]):

@@ -102,9 +102,11 @@ class Preprocessing:
         public = matching(contents.reading.get("given_classes", ()), lists)
         for column in lists.keys() - public:
             lists[column] = tuple(c for c in lists[column] if totals[f"{column}={c}"])
-        lists |= {"y": contents.classes["y"]} if "y" in contents.classes else {}
         for name, given in Options(classes=classes).classes.items():  # type: ignore[union-attr]
             lists[find_column(name, {*lists, "y"}, "classes", "`train`")] = tuple(given)
+        labels = lists.pop(
+            "y", contents.classes.get("y")
+        )  # A column of numbers may be named y too.
 
         features: dict[str, float] = {}
         for column in dict.fromkeys(owners.get(name, name) for name in names):
@@ -125,7 +127,8 @@ class Preprocessing:
 
         unscaled = cls(
             tuple(used),
-            {name: lists[name] for name in lists if name in used or name == "y"},
+            {name: lists[name] for name in lists if name in used}
+            | ({"y": labels} if labels else {}),
             tuple(features),
             tuple(features.values()),
             (0.0,) * len(features),
@@ -167,7 +170,7 @@ class Preprocessing:
         keywords = {name: value for name, value in keywords.items() if value is not None}
         rules = {name: self.reading[name] for name in VALUE_OPTIONS if name in self.reading}
         layout = {name: self.reading[name] for name in _LAYOUT_OPTIONS if name in self.reading}
-        classes = {name: self.classes[name] for name in self.columns if name in self.classes}
+        classes = {name: names for name, names in self.classes.items() if name != "y"}
         options = Options(keep_columns=self.columns, classes=classes, **rules | keywords)
         options.allows_new_classes = options.is_new_rows = True
         with printable_errors():

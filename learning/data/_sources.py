@@ -142,6 +142,8 @@ class Options:
 
     def given_classes(self, column: str) -> Sequence[str] | None:
         """A loaded data set calls its label `y`, so `classes` may too."""
+        if self.classes and column in self.classes and column != "y":
+            return self.classes[column]
         for name, classes in (self.classes or {}).items():
             if matching([self.label_column or name if name == "y" else name], [column]):
                 return classes

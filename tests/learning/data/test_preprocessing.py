@@ -169,6 +169,15 @@ def test_a_column_without_a_training_value_is_left_out():
     assert fitted.read({"p": [2]}).tolist() == [[0]]
 
 
+def test_a_feature_may_be_named_y():
+    table = pd.DataFrame({"x": [0, 2], "y": [10, 30], "side": ["left", "right"]})
+
+    fitted = Preprocessing.fit(data.load(table, label_column="side"))
+
+    assert fitted.read({"y": [40], "x": [0]}).tolist() == [[-1, 2]]
+    assert fitted.classes == {"y": ("left", "right")}
+
+
 def test_classes_that_were_given_are_kept_whole(clinic, whole):
     sexes = {"sex": ("x", "m", "f")}
     given = data.load(clinic, keep_missing=True, classes=sexes, **OPTIONS)
@@ -301,6 +310,9 @@ def test_a_run_that_resumes_keeps_the_classes_that_shaped_its_model(tmp_path):
     (tmp_path / "train.csv").write_text("k,y\na,0\nb,1\n")
     (tmp_path / "test.csv").write_text("k,y\nc,0\n")
     settings = settings_of("--data", tmp_path, "--clients", 1)
+    assert _data.load_data(settings)[0].feature_names == ("k=a", "k=b", "k=c")
+    with pytest.warns(UserWarning, match="'k=c'"):
+        assert _data.load_prepared(settings)[0].feature_names == ("k=a", "k=b")
     (out := tmp_path / ".run").mkdir()
     (out / "checkpoint-00000001.fc").touch()
     settings.out = out
