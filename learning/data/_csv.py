@@ -34,7 +34,7 @@ def csv_batches(path: Path, options: Options) -> Iterator[Batch]:
             table, lines, end = _by_arrow(block, end, layout) or _by_python(
                 block, text, end, layout
             )
-            block, (table, lines) = "", _without_blank_rows(table, lines, options)
+            block, (table, lines) = "", _without_blank_rows(table, lines, layout)
             if len(table):
                 columns = named_columns(table, lines, layout, columns)
                 table = table.select(list(columns)).rename_columns(list(columns.values()))
@@ -107,12 +107,16 @@ def _by_python(block: str, rest: Iterable[str], above: int, layout: Layout) -> R
     return pa.table(columns), np.array(list(rows), int), line - 1
 
 
-def _without_blank_rows(table: Any, lines: np.ndarray, options: Options) -> tuple[Any, np.ndarray]:
-    pc, is_blank = arrow()[1], np.ones(len(table), bool)
+def _without_blank_rows(table: Any, lines: np.ndarray, layout: Layout) -> tuple[Any, np.ndarray]:
+    pc, options, is_blank = arrow()[1], layout.options, np.ones(len(table), bool)
     for column in table.columns:
         is_blank &= as_mask(pc.or_(pc.equal(column, ""), pc.utf8_is_space(column)))
         if not is_blank.any():
             return table, lines
-    if options.is_new_rows:  # Skipping one would shift the later rows' predictions.
-        is_blank = np.logical_and.accumulate(is_blank[::-1])[::-1] & (not options.keep_missing)
+    # Among new rows, skipping one would shift the predictions for those that follow.
+    if options.is_new_rows and options.keep_missing:
+        warn(f"{layout.path}, row {lines[is_blank.argmax()]}, is empty, and is filled in wholly.")
+        return table, lines
+    if options.is_new_rows:
+        is_blank = np.logical_and.accumulate(is_blank[::-1])[::-1]
     return table.filter(~is_blank), lines[~is_blank]

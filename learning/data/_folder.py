@@ -107,7 +107,7 @@ def read_versioned(
         cause = f"{file.name} lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{if_damaged}: {cause}. Save it again.") from None
     raise ValueError(
-        f"{file} has format version {fields['version']}, but this release reads up to version "
+        f"{file} has format version {fields['version']!r}, but this release reads up to version "
         f"{newest}. Upgrade fedjax-core."
     )
 

@@ -35,6 +35,7 @@ class Layout:
     names: list[str] = dataclasses.field(default_factory=list)  # An unnamed column has "".
     end: int = 0  # The last line above the data.
     decimal: str = "."
+    has_row_names: bool = False
 
     @property
     def mark(self) -> str:
@@ -66,9 +67,9 @@ def find_layout(lines: list[str], path: Path, options: Options) -> Layout:
         firsts, is_quoted = [c[0] for c in rows.values()], lines[min(rows) - 1].startswith('"')
         is_counted = firsts == [str(i + 1) for i in range(len(rows))]
         if len(set(firsts)) == len(rows) and (is_quoted or is_counted):
-            names = ["", *names]
+            names, layout.has_row_names = ["", *names], True
             if not (is_quoted and is_counted):
-                warn(f"The header of {path} is a name short. Its first column is taken as unnamed.")
+                warn(f"The header of {path} is a name short, so the first cells are row names.")
     if repeated := [name for name, n in collections.Counter(names).items() if name and n > 1]:
         raise ValueError(f"{path}, row {end}: two columns are named {repeated[0]!r}. Rename one.")
     layout.names, layout.end = names, end
@@ -149,7 +150,7 @@ def named_columns(
         name = given or f"column_{i + 1}"
         if given or name in mentioned or i in (before or ()):
             kept[i] = name
-        elif not options.keep_columns:
+        elif not (options.keep_columns or (i == 0 and layout.has_row_names)):
             cells = pc.utf8_trim_whitespace(table[i])
             is_value = ~as_mask(pc.match_substring_regex(cells, "^$" if i else r"^\d{0,18}$"))
             if is_value.any() and before is not None:

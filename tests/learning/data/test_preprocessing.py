@@ -107,11 +107,16 @@ def test_a_test_file_is_matched_by_the_names_of_its_columns_and_classes(fitted, 
         "age,sex\n30,m\n?,f\n-9,NA\n10,f\n",
         "note;Sex;site;AGE;outcome\nq;m;z;30;?\n;f;;;\nr;;a;-9,0;new\n?;f;b;10;\n",
         "Ward 3\n\n,sex,age\n7,m,30\n\n2,f,\n5,,\n1,f,10\n\n",
-        "age,sex\n30,m\n\n,f\n,\n10,f\n",
     ],
 )
 def test_new_rows_keep_their_order_whatever_else_the_file_holds(fitted, new, text):
     assert_rows(fitted.read(new(text)), [(1, M), (0, F), (0, F), (-1, F)])
+
+
+def test_a_new_row_of_empty_cells_is_a_row_but_an_empty_line_is_not(fitted, new):
+    with pytest.warns(UserWarning, match="row 4, is empty"):
+        assert_rows(fitted.read(new("age,sex\n30,m\n\n,\n10,f\n")), [(1, M), (0, F), (-1, F)])
+    assert_rows(fitted.read(new("age,sex\n30,m\n,\n,\n"), keep_missing=False), [(1, M)])
 
 
 def test_new_rows_may_be_in_memory_and_a_column_of_them_wholly_missing(fitted):

@@ -85,13 +85,9 @@ def test_r_writes_no_name_over_its_row_names(read):
     expected = {0: {"p": [30, 40], "q": [0, 1]}}
 
     assert plain(read('"p" "q"\n"1" 30 0\n"2" 40 1\n', delimiter=" ")) == expected
-    for text in ("p,q\n1,30,0\n2,40,1\n", '"p","q"\n"4",30,0\n"9",40,1\n'):
-        with pytest.warns(UserWarning):
-            assert plain(read(text)) == expected
-    with pytest.warns(UserWarning, match="a name short"):
-        assert (
-            plain(read('"p","q"\n"Fiat",30,0\n"Saab",40,1\n', keep_columns=["p", "q"])) == expected
-        )
+    for first, second in ((1, 2), ('"4"', '"9"'), ('"Fiat"', '"Saab"')):
+        with pytest.warns(UserWarning, match="a name short"):
+            assert plain(read(f"p,q\n{first},30,0\n{second},40,1\n")) == expected
     with pytest.raises(ValueError, match=r"row 2, has 3 cells.*`column_names`"):
         read("p,q\n61,30,0\n35,40,1\n")
 
