@@ -29,7 +29,7 @@ def csv_batches(path: Path, options: Options) -> Iterator[Batch]:
         head += text.readlines(_SAMPLE_CHARACTERS)
         layout = find_layout(head, path, options)
         block, end, columns = "".join(head[layout.end :]), layout.end, None
-        size = _BLOCK_CHARACTERS * min(len(layout.names) // 256 + 1, 8)  # A column needs many rows.
+        size = _BLOCK_CHARACTERS * min(len(layout.names) // 64 + 1, 8)  # A column needs many rows.
         while block := block + text.read(size) + text.readline():
             table, lines, end = _by_arrow(block, end, layout) or _by_python(
                 block, text, end, layout

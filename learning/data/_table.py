@@ -96,16 +96,14 @@ class Table:
         def convert(name: str) -> tuple[Any, ...]:
             return self._convert(name, plain(cells[name]), batch)
 
-        converted = threaded_map(convert, cells, len(batch.table) * len(cells) // 4)
+        converted = threaded_map(convert, cells, len(batch.table) * min(len(cells), 10))
         for name, column in self._classes.items():
             column.note_categories(cells[name], batch)
         self._check_complete(batch, {n: c[-1] for n, c in zip(cells, converted, strict=True)})
         columns = {}
-        for name, (*names, values, lacking) in zip(cells, converted, strict=True):
+        for name, (*names, values, _) in zip(cells, converted, strict=True):
             if names:
                 (self._classes.get(name) or self._ids[name]).add(names[0], values)
-            elif lacking is not None:
-                columns[name] = np.where(lacking, np.nan, values.astype(self._floats, copy=False))
             else:
                 columns[name] = values
         before = self._collector.nbytes
@@ -119,7 +117,14 @@ class Table:
         role = self._roles[name]
         if role == "numbers":
             read = parse_numbers if is_string(cells.type) else checked_values
-            return read(cells, batch, name, self._floats)
+            values, lacking = read(cells, batch, name, self._floats)
+            if (
+                lacking is not None
+                and not arrow()[0].types.is_floating(cells.type)
+                and values.ndim == 1
+            ):
+                values = np.where(lacking, np.nan, values.astype(self._floats, copy=False))
+            return values, lacking
         if role == "text":
             lacking = cells.is_null().to_numpy() if cells.null_count else None
             return cells.to_numpy(), lacking
