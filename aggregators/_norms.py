@@ -92,6 +92,16 @@ def _total(terms: list[Array]) -> Array:
     return jnp.sum(jnp.abs(jnp.stack([jnp.float32(0), *terms])))
 
 
+def scale_into_range(squares: Array) -> Array:
+    """A power of two for the entries whose sum of squares this is. It is 1 if the sum is sound."""
+    limits = jnp.finfo(squares.dtype)
+    step = 2.0 ** (limits.maxexp * 3 // 4)
+    is_tiny = squares < limits.tiny / limits.eps**2
+    return jnp.where(jnp.isinf(squares), 1 / step, jnp.where(is_tiny, step, 1)).astype(
+        squares.dtype
+    )
+
+
 @jax.jit
 def _scaled_l2_norm(leaves: list[Array]) -> tuple[Array, Array]:
     """The norm of `scale * leaves`, and that scale: a power of two that keeps squares in range."""
@@ -100,10 +110,7 @@ def _scaled_l2_norm(leaves: list[Array]) -> tuple[Array, Array]:
         return _total([jnp.sum(jnp.square(x * scale)) for x in leaves])
 
     plain = squares(1.0)
-    limits = jnp.finfo(plain.dtype)
-    step = 2.0 ** (limits.maxexp * 3 // 4)
-    is_tiny = plain < limits.tiny / limits.eps**2
-    scale = jnp.where(jnp.isinf(plain), 1 / step, jnp.where(is_tiny, step, 1)).astype(plain.dtype)
+    scale = scale_into_range(plain)
     # Ordinary values are read once.
     total = jax.lax.cond(scale == 1, lambda: plain, lambda: squares(scale))
     # The square root has no finite gradient at 0.

@@ -15,7 +15,7 @@ from .._factory import factory_class
 from .._server_model import ServerModel
 from .._settings import check_seed, server_key
 from ..privacy import normal_noise
-from ._lengths import cosine_distances, row_lengths
+from ._products import Products, cosine_distances, inner_products
 from ._rows import Combined, Layout, Rows, saturated, shares
 from ._server import Applied, Collected, ServerFactory, ServerStep, applied, pairwise_bytes
 
@@ -58,8 +58,9 @@ class FLAMEFactory(ServerFactory):
             rows, model = cohort.rows, None
             if not self.cluster_updates:
                 model = layout.flatten(state["model"].trainable).astype(rows.values.dtype)
-            admitted = _majority(rows, model)
-            mean, bound = _clipped_mean(rows, admitted)
+            updates, distances = _measure(rows, model)
+            admitted = _majority(rows, distances)
+            mean, bound = _clipped_mean(rows, updates, admitted)
             key, noise_key = jax.random.split(state["key"])
             noisy = mean + saturated(self.noise * bound) * normal_noise(noise_key, mean)
             return applied(
@@ -75,9 +76,27 @@ class FLAMEFactory(ServerFactory):
 
 
 @jax.jit
-def _majority(rows: Rows, model: Array | None) -> Array:
+def _measure(rows: Rows, model: Array | None) -> tuple[Products, Array]:
+    """The updates' inner products, and the cosine distances between each `model - update`."""
+    if model is None:
+        updates = inner_products(rows.values, rows.usable)
+        return updates, cosine_distances(updates)
+
+    def with_model(block: Array, start: Array) -> Array:
+        return jnp.vstack([block, lax.dynamic_slice_in_dim(model, start, block.shape[1])])
+
+    both = inner_products(rows.values, jnp.append(rows.usable, True), with_model)
+    updates, length = Products(both.scaled[:-1, :-1], both.scales[:-1]), both.lengths[-1]
+    # A client's model is split into its parts along the server's model and across it.
+    along = both.scaled[-1, :-1] / jnp.where(length > 0, length, 1)
+    across = updates._replace(scaled=updates.scaled - along * along[:, None])
+    own_length = saturated(length / both.scales[-1] * updates.scales)
+    return updates, cosine_distances(across, own_length - along)
+
+
+@jax.jit
+def _majority(rows: Rows, distances: Array) -> Array:
     """HDBSCAN with `min_samples=1` and clusters of a majority, which is single linkage."""
-    distances = cosine_distances(rows.values, rows.usable, model)
     distances = jnp.where(jnp.eye(rows.usable.size, dtype=bool), 0, distances)
     distances = jnp.where(rows.usable & rows.usable[:, None], distances, jnp.inf)
 
@@ -91,10 +110,10 @@ def _majority(rows: Rows, model: Array | None) -> Array:
 
 
 @jax.jit
-def _clipped_mean(rows: Rows, admitted: Array) -> tuple[Array, Array]:
-    lengths = row_lengths(rows.values, rows.usable)
-    ascending = jnp.sort(jnp.where(rows.usable, lengths.plain, jnp.inf))
+def _clipped_mean(rows: Rows, updates: Products, admitted: Array) -> tuple[Array, Array]:
+    lengths = saturated(updates.lengths / updates.scales)
+    ascending = jnp.sort(jnp.where(rows.usable, lengths, jnp.inf))
     bound = ascending[(rows.count - 1) // 2] / 2 + ascending[rows.count // 2] / 2
     bound = jnp.where(rows.count > 0, bound, 0)
-    factors = jnp.where(lengths.plain > bound, bound / lengths.scaled * lengths.scales, 1)
+    factors = jnp.where(lengths > bound, bound / updates.lengths * updates.scales, 1)
     return rows.weighted_sum(shares(admitted.astype(bound.dtype)) * factors).row, bound

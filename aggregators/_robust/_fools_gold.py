@@ -12,7 +12,7 @@ from fedjax_core._util._trees import widen
 
 from .._factory import factory_class, result_type
 from .._value_types import check_table_fits
-from ._lengths import cosine_distances
+from ._products import cosine_distances, inner_products
 from ._rows import Layout, Rows, saturated
 from ._server import Applied, Collected, ServerFactory, ServerStep, applied, pairwise_bytes
 
@@ -40,7 +40,7 @@ class FoolsGoldFactory(ServerFactory):
         check_float32(confidence=self.confidence)
 
     def _bytes_held(self, slots: int, row_bytes: int) -> int:
-        return super()._bytes_held(slots, row_bytes) + slots * row_bytes + pairwise_bytes(slots)
+        return super()._bytes_held(slots, row_bytes) + pairwise_bytes(slots)
 
     def _server_step(self, layout: Layout, weight_type: Any, population: int | None) -> ServerStep:
         if population is None:
@@ -55,7 +55,7 @@ class FoolsGoldFactory(ServerFactory):
         def apply(histories: Array, cohort: Collected) -> Applied:
             rows = cohort.rows
             histories = _with_round(histories, cohort.ids, rows)
-            weights = _weights(histories[cohort.ids], rows.usable, self.confidence * 1.0)
+            weights = _weights(histories, cohort.ids, rows, self.confidence * 1.0)
             mean = rows.weighted_sum(weights / jnp.maximum(rows.count, 1))
             return applied(histories, mean, rows, layout)
 
@@ -73,8 +73,15 @@ def _with_round(histories: Array, ids: Array, rows: Rows) -> Array:
 
 
 @jax.jit
-def _weights(histories: Array, usable: Array, confidence: Array) -> Array:
-    cosines = 1 - cosine_distances(histories, usable)
+def _weights(histories: Array, ids: Array, rows: Rows, confidence: Array) -> Array:
+    def of_cohort(block: Array, start: Array) -> Array:
+        size = block.shape[1]
+        return jax.vmap(
+            lambda id_: lax.dynamic_slice(histories, (id_, start.astype(id_.dtype)), (1, size))[0]
+        )(ids)
+
+    usable = rows.usable
+    cosines = 1 - cosine_distances(inner_products(rows.values, usable, of_cohort))
     cosines = jnp.where(jnp.eye(usable.size, dtype=bool), 0, cosines)
     highest = cosines.max(axis=1)
     # A client is pardoned for resembling one that resembles others more.

@@ -4,13 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from fedjax_core._util._checks import check_integer
 
 from .._factory import factory_class
-from ._lengths import row_lengths
-from ._rows import Layout, Rows
+from .._norms import scale_into_range
+from ._rows import Layout, Rows, row_sums, saturated
 from ._server import Applied, Collected, FaultTolerant, ServerStep, applied
 
 
@@ -53,6 +53,16 @@ class MoNNAFactory(FaultTolerant):
 
 @jax.jit
 def _nearest(rows: Rows, trusted: Array, f: Array) -> Array:
-    lengths = row_lengths(rows.values, rows.usable, rows.values[trusted])
-    order = jnp.lexsort((rows.fingerprints, lengths.scaled, -lengths.scales, ~rows.usable))
+    def squares(scale: Array | float) -> Array:
+        def entry(x: Array, origin: Array) -> Array:
+            return jnp.square(saturated(x - origin) * scale)
+
+        return row_sums(entry, rows.values, rows.values[trusted])
+
+    plain = squares(1.0)
+    scales = scale_into_range(plain)
+    # The trusted row is at a distance of zero. If all others are ordinary, they are read once.
+    is_ordinary = jnp.sum(rows.usable & (scales != 1)) <= 1
+    scaled = lax.cond(is_ordinary, lambda: plain, lambda: squares(scales[:, None]))
+    order = jnp.lexsort((rows.fingerprints, scaled, -scales, ~rows.usable))
     return jnp.argsort(order) < rows.count - rows.still_hidden(f)

@@ -98,7 +98,8 @@ class _FLTrust(AggregationFactory):
                 key=jax.random.fold_in(state["key"], state["round"]),
                 round=state["round"],
             )
-            return _direction(server.train(self.optimizer).update)
+            update = server.train(self.optimizer).update
+            return _direction(update, update)[:2]
 
         def combine(total: ArrayTree, trust: Array, root_norm: Array) -> ArrayTree:
             def mean(x: Array) -> Array:
@@ -136,24 +137,32 @@ class _FLTrust(AggregationFactory):
 
 
 def _judge(update: ArrayTree, root: ArrayTree) -> tuple[ArrayTree, Array, tuple[Array, Array]]:
-    unit, norm = _direction(update)
-    trust = jnp.maximum(_dot(unit, root), 0)
-    return unit, trust, (jnp.int32(trust > 0), jnp.int32(jnp.isnan(norm)))
+    unit, norm, cosine = _direction(update, root)
+    return unit, jnp.maximum(cosine, 0), (jnp.int32(cosine > 0), jnp.int32(jnp.isnan(norm)))
 
 
-def _direction(update: ArrayTree) -> tuple[ArrayTree, Array]:
-    """The update at a length of 1, and its length. With NaN or Inf, they are zeros and NaN."""
-    update = widen(update)
-    plain = _dot(update, update)
+def _direction(update: ArrayTree, other: ArrayTree) -> tuple[ArrayTree, Array, Array]:
+    """The update at a length of 1, its old length, and the first's inner product with `other`.
+
+    With NaN or Inf, they are zeros, NaN and 0.
+    """
+
+    def products(scale: Array | float) -> tuple[Array, Array]:
+        scaled = optax.tree.scale(scale, widen(update))
+        return _dot(scaled, scaled), _dot(scaled, other)
+
+    plain = products(1.0)
     # This power of two brings the squares of a huge or a tiny update into range.
-    step = jnp.where(jnp.isinf(plain), 2.0**-96, jnp.where(plain < 1e-24, 2.0**96, 1))
-    scaled = optax.tree.scale(step, update)
-    length = jnp.sqrt(jax.lax.cond(step == 1, lambda: plain, lambda: _dot(scaled, scaled)))
-    is_finite = jnp.isfinite(length)
-    unit = jax.tree.map(lambda x: jnp.where(is_finite & (length > 0), x / length, 0), scaled)
-    return unit, jnp.where(
-        is_finite, jnp.minimum(length / step, jnp.finfo(step.dtype).max), jnp.nan
-    )
+    scale = jnp.where(jnp.isinf(plain[0]), 2.0**-96, jnp.where(plain[0] < 1e-24, 2.0**96, 1))
+    squares, along = jax.lax.cond(scale == 1, lambda: plain, lambda: products(scale))
+    length, is_finite = jnp.sqrt(squares), jnp.isfinite(squares)
+
+    def over_length(x: Array) -> Array:
+        return jnp.where(is_finite & (length > 0), x / length, 0)
+
+    unit = jax.tree.map(lambda x: over_length(x * scale), widen(update))
+    norm = jnp.minimum(length / scale, jnp.finfo(length.dtype).max)
+    return unit, jnp.where(is_finite, norm, jnp.nan), over_length(along)
 
 
 def _dot(left: ArrayTree, right: ArrayTree) -> Array:
