@@ -23,6 +23,7 @@ from ._evaluation import (
     evaluate_clients,
     evaluate_personalization,
 )
+from ._fl_trust import fl_trust
 from ._round import (
     Broadcaster,
     Client,
@@ -108,6 +109,7 @@ __all__ = [
     "fed_recon",
     "fed_rep",
     "fed_sgd",
+    "fl_trust",
     "flip_labels",
     "load_weights",
     "local_training",

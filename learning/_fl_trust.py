@@ -18,10 +18,10 @@ from fedjax_core._util._checks import check_optimizer
 from fedjax_core._util._trees import any_key, cast_like, widen
 from fedjax_core.aggregators import AggregationFactory, ServerModel, report_weights
 
-from .._evaluation import check_eval_data
-from .._round import Client
-from ..data import FederatedDataset
-from ..models._model import Model, ModelWeights, as_weights
+from ._evaluation import check_eval_data
+from ._round import Client
+from .data import FederatedDataset
+from .models._model import Model, ModelWeights, as_weights
 
 
 def fl_trust(

@@ -7,7 +7,7 @@ import pytest
 
 import fedjax_core as fc
 from fedjax_core import aggregators, learning
-from fedjax_core.learning._algorithms._fl_trust import fl_trust
+from fedjax_core.learning import fl_trust
 from fedjax_core.learning.data import FederatedDataset
 
 # A step of rate 1 takes the weights to the mean of the batch.
