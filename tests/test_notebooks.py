@@ -42,9 +42,9 @@ def execute(tmp_path, monkeypatch):
     plt.close("all")
 
 
-def test_the_four_notebooks_are_stored_without_outputs():
+def test_the_notebooks_are_stored_without_outputs():
     notebooks = list(EXAMPLES.glob("*.ipynb"))
-    assert len(notebooks) == 4
+    assert len(notebooks) == 5
     for cell in (cell for path in notebooks for cell in code_cells(path)):
         assert cell["outputs"] == [] and cell["execution_count"] is None
 
@@ -82,6 +82,15 @@ def test_private_training_learns_within_its_budget(execute):
     last = variables["run"].history[-1]
     assert 2.99 < last["epsilon"] <= 3 and last["eval"]["accuracy"] > 0.7
     assert "gaussian_fixed" in displayed and "epsilon" in displayed
+
+
+@pytest.mark.slow
+def test_personal_models_help_the_worst_clients_and_asynchrony_saves_time(execute):
+    variables, _ = execute("5_clients_that_differ.ipynb")
+    worst = {name: x.worst_decile["accuracy"] for name, x in variables["scores"].items()}
+    assert worst["FedAvg"] < min(worst["FedPer"], worst["Ditto"])
+    times = variables["times"]
+    assert times["FedBuff"] < times["Over-selection"] < times["FedAvg"]
 
 
 def texts(thing):

@@ -4,7 +4,7 @@ import argparse
 import decimal
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from fedjax_core import aggregators
 from ... import learning
 from .. import LearningProcess, Model, models
 from ..data import FederatedDataset
+from ..data._matching import partition_like
+from ..models._paths import listing, paths_of
 from . import _plugins, _privacy
 from ._data import is_text, num_classes, row_shape, with_fitted
 from ._flags import count, factor, fill_defaults, fraction, one_of, rate, seed, strength
@@ -31,14 +33,27 @@ _MODELS: dict[str, dict[str, Any]] = {
 }
 _RATE = 0.1
 _LOCAL_SGD = {"client_lr": _RATE, "client_lr_decay": 1.0, "client_momentum": 0.0, "epochs": 1}
-_ALGORITHMS: dict[str, dict[str, Any]] = {
-    "fed_avg": _LOCAL_SGD,
-    "fed_prox": _LOCAL_SGD | {"proximal_strength": 0.01},
-    "fed_sgd": {},
+_SPARSE_SGD = _LOCAL_SGD | {"sparse": None}
+ALGORITHMS: dict[str, dict[str, Any]] = {
+    "fed_avg": _SPARSE_SGD,
+    "fed_prox": _SPARSE_SGD | {"proximal_strength": 0.01},
+    "fed_sgd": {"sparse": None},
     "mime_lite": _LOCAL_SGD | {"client_momentum": 0.9},
     "scaffold": _LOCAL_SGD,
-    "fed_nova": _LOCAL_SGD | {"effective_steps": None},
+    "fed_nova": _SPARSE_SGD | {"effective_steps": None},
+    "fed_dyn": _LOCAL_SGD | {"strength": 0.01},
+    "fed_buff": _LOCAL_SGD | {"buffer_size": 10, "staleness_exponent": 0.5},
+    "fed_per": _SPARSE_SGD,
+    "fed_rep": _SPARSE_SGD | {"head_epochs": 1},
+    "fed_recon": _SPARSE_SGD | {"reconstruction_lr": None, "reconstruction_epochs": 1},
+    "ditto": _LOCAL_SGD | {"proximal_strength": 0.1, "personal_epochs": 1},
 }
+WITH_HEAD = "fed_per", "fed_rep", "fed_recon"
+# These flags are keywords of the algorithms, under the same names.
+_KEYWORDS = (
+    *("epochs", "local_steps", "client_weighting", "proximal_strength", "effective_steps"),
+    *("strength", "buffer_size", "head_epochs", "reconstruction_epochs", "personal_epochs"),
+)
 _ADAPTIVE = {"server_lr": 0.01, "server_momentum": 0.9, "server_b2": 0.99, "server_tau": 1e-3}
 _SERVER_OPTIMIZERS: dict[str, dict[str, Any]] = {
     "sgd": {"server_lr": 1.0},
@@ -64,14 +79,25 @@ def _name_or_reference(names: dict[str, Any]) -> dict[str, Any]:
     return one_of(names) | {"choices": _NamesOrReference(names)}
 
 
+def _table_rows(text: str) -> list[Any]:
+    path, equals, rows = text.rpartition("=")
+    if not (equals and rows.isdecimal()):
+        raise argparse.ArgumentTypeError(f"must be PATH=ROWS, such as items=64, but got {text!r}.")
+    return [path, count()(rows)]
+
+
 def add_algorithm_flags(
     parser: argparse.ArgumentParser,
     *,
     default_model: str = "mlp",
     default_rate: str = "0.1",
     many_rates: bool = False,
+    more_algorithms: Sequence[str] = (),
 ) -> None:
-    """The two defaults are only shown in the help. `many_rates` makes the rates lists."""
+    """The two defaults are only shown in the help.
+
+    `many_rates` makes the rates lists, and `more_algorithms` does that to --algorithm.
+    """
     rates: dict[str, Any] = {"nargs": "+", "action": "extend"} if many_rates else {}
     decay = "multiplies that rate after each round (default: 1)"
     flag = parser.add_argument_group("model").add_argument
@@ -80,7 +106,8 @@ def add_algorithm_flags(
     flag("--hidden", type=count(_MAX_WIDTH), nargs="+", help="the widths of its hidden layers")
 
     flag = parser.add_argument_group("algorithm").add_argument
-    names = _name_or_reference(_ALGORITHMS)
+    names = _name_or_reference(dict.fromkeys([*ALGORITHMS, *more_algorithms]))
+    names["nargs"] = "+" if more_algorithms else None
     flag("--algorithm", default="fed_avg", **names, help="or FILE.py:NAME (default: fed_avg)")
     text = f"of the clients' SGD (default: {default_rate}; for linear_regression, from the data)"
     flag("--client-lr", type=rate, **rates, help=text)
@@ -91,8 +118,24 @@ def add_algorithm_flags(
     flag("--epochs", type=count(MAX_EPOCHS), help="passes of a client in a round (default: 1)")
     flag("--local-steps", type=count(_MAX_STEPS), help="client steps, in place of --epochs")
     flag("--client-weighting", **one_of(["examples", "uniform"]), help="in the aggregate")
-    flag("--proximal-strength", type=strength, help="fed_prox's mu (default: 0.01)")
+    text = "fed_prox's mu (default: 0.01), or ditto's lambda (default: 0.1)"
+    flag("--proximal-strength", type=strength, help=text)
     flag("--effective-steps", type=rate, help="fed_nova's tau (default: the cohort's mean)")
+    flag("--strength", type=rate, help="fed_dyn's alpha (default: 0.01)")
+    flag("--buffer-size", type=count(), help="updates in a step of fed_buff (default: 10)")
+    text = "fed_buff multiplies an update by (1 + age) to minus this (default: 0.5)"
+    flag("--staleness-exponent", type=strength, help=text)
+    text = "embedding tables that travel by rows, with the most that one client touches"
+    flag("--sparse", type=_table_rows, nargs="+", metavar="PATH=ROWS", help=text)
+
+    flag = parser.add_argument_group("weights that stay on the clients").add_argument
+    text = f"paths or patterns (default for {', '.join(WITH_HEAD)}: the last layer)"
+    flag("--local", type=str, nargs="+", metavar="PATH", help=text)
+    passes = count(MAX_EPOCHS)
+    flag("--head-epochs", type=passes, help="fed_rep's passes for the head (default: 1)")
+    flag("--personal-epochs", type=passes, help="ditto's for the personal model (default: 1)")
+    flag("--reconstruction-epochs", type=passes, help="fed_recon's to rebuild (default: 1)")
+    flag("--reconstruction-lr", type=rate, help="the rate of those (default: --client-lr)")
 
     flag = parser.add_argument_group("server optimizer").add_argument
     text = "as in Reddi et al. (default: sgd)"
@@ -138,11 +181,16 @@ def fill_algorithm_defaults(settings: argparse.Namespace) -> bool:
     _privacy.check_example_flags(settings)
     has_default_rate = getattr(settings, _gradient_rate(settings)) is None
     settings.server_lr_decay = settings.server_lr_decay or 1.0
-    fill_defaults(settings, "algorithm", _ALGORITHMS, otherwise=_LOCAL_SGD)
+    fill_defaults(settings, "algorithm", ALGORITHMS, otherwise=_LOCAL_SGD)
     fill_defaults(settings, "server_optimizer", _SERVER_OPTIMIZERS)
     if settings.algorithm == "fed_sgd" and has_default_rate:
         settings.server_lr = min(settings.server_lr, _RATE)
     return has_default_rate
+
+
+def own_flags(algorithm: str) -> Iterable[str]:
+    """Of the flags that not every algorithm takes, those of this one."""
+    return ALGORITHMS.get(algorithm, _LOCAL_SGD)
 
 
 def _gradient_rate(settings: argparse.Namespace) -> str:
@@ -236,7 +284,7 @@ def aggregator_builder(settings: argparse.Namespace) -> _privacy.Builder:
         settings.aggregator = "mean"
     named = _plugins.aggregator(settings.aggregator)
     defaults = {
-        "clients_per_round": settings.clients_per_round,
+        "clients_per_round": settings.buffer_size or settings.clients_per_round,
         "total_rounds": settings.rounds,
         "min_separation": _privacy.separation(settings),
     }
@@ -252,9 +300,13 @@ def aggregator_builder(settings: argparse.Namespace) -> _privacy.Builder:
 def process_builder(settings: argparse.Namespace) -> Callable[..., LearningProcess]:
     """Gives `build(model, aggregator, **rates)`, whose rates take the place of the flags'."""
     name = settings.algorithm
-    algorithm = getattr(learning, name) if name in _ALGORITHMS else _plugins.load_object(name)
-    own = "epochs", "local_steps", "client_weighting", "proximal_strength", "effective_steps"
-    keywords = {key: getattr(settings, key) for key in own if getattr(settings, key) is not None}
+    function = "fed_avg" if name == "fed_per" else name
+    algorithm = getattr(learning, function) if name in ALGORITHMS else _plugins.load_object(name)
+    keywords = {key: x for key in _KEYWORDS if (x := getattr(settings, key)) is not None}
+    if settings.sparse:
+        keywords["sparse"] = dict(settings.sparse)
+    if name == "fed_buff":
+        keywords["staleness"] = lambda age: (1 + age) ** -settings.staleness_exponent
     if private := _privacy.example_privacy(settings):
         keywords["example_privacy"] = private
 
@@ -265,9 +317,12 @@ def process_builder(settings: argparse.Namespace) -> Callable[..., LearningProce
             optimizers = [_with_intercept_rate(server, chosen.server_lr, chosen)]
         else:
             optimizers = [client_optimizer(chosen, chosen.client_lr_decay), server]
-        process = algorithm(
-            model, *optimizers, aggregator=aggregator, batch_size=settings.batch_size, **keywords
-        )
+        own = keywords | {"aggregator": aggregator, "batch_size": settings.batch_size}
+        if settings.local or name in WITH_HEAD:
+            own["local"] = settings.local or _last_layer(settings, model)
+        if name == "fed_recon":
+            own["reconstruction_optimizer"] = _sgd(settings.reconstruction_lr or chosen.client_lr)
+        process = algorithm(model, *optimizers, **own)
         if not isinstance(process, LearningProcess):
             raise TypeError(
                 f"--algorithm {name} must give a LearningProcess, as fed_avg does, but it gives a "
@@ -276,6 +331,33 @@ def process_builder(settings: argparse.Namespace) -> Callable[..., LearningProce
         return process
 
     return build
+
+
+def _last_layer(settings: argparse.Namespace, model: Model) -> str:
+    if settings.model in ("resnet", "char_lstm"):
+        return "head"
+    if settings.model in ("mlp", "cnn"):
+        return str(len(model._shapes) - 1)
+    raise ValueError(
+        f"--algorithm {settings.algorithm} needs --local, to say which weights of --model "
+        f"{settings.model} stay on the clients. {listing(paths_of(model._shapes))}"
+    )
+
+
+def own_test_clients(
+    settings: argparse.Namespace, train: FederatedDataset, test: FederatedDataset
+) -> FederatedDataset:
+    """The test set by client. After a partition, each is tested on its own mix of classes."""
+    if settings.partition != "natural":
+        labels = test._contents.columns["y"]
+        has_classes = labels.ndim == 1 and labels.dtype.kind in "biu"
+        return partition_like(test, train, label="y" if has_classes else None, seed=settings.seed)
+    if test.num_clients == 1 < train.num_clients:
+        raise ValueError(
+            "Each client is tested on examples of its own, but the test data is not divided by "
+            "client. Give --test-data that is, or choose a --partition."
+        )
+    return test
 
 
 def client_optimizer(

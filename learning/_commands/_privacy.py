@@ -1,6 +1,7 @@
 """The flags for privacy and for the samplers that serve it, and the noise that spends a budget."""
 
 import argparse
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -53,6 +54,8 @@ def secret_key(settings: argparse.Namespace) -> bytes | None:
 def separation(settings: argparse.Namespace) -> int | None:
     """By default, the most that the population allows. It is `None` if nothing keeps it."""
     if settings.sampling in (None, "min_separation"):
+        if settings.buffer_size:  # Waiting longer would leave fewer clients at work.
+            return settings.min_separation or 1
         return settings.min_separation or settings.clients // settings.clients_per_round
     if settings.sampling not in SAMPLERS and settings.min_separation:
         raise ValueError(f"--min-separation needs --sampling {' or '.join(SAMPLERS)}.")
@@ -70,7 +73,10 @@ def sampler(settings: argparse.Namespace) -> Sampling:
 def fill_sampling(
     settings: argparse.Namespace, factory: AggregationFactory, is_private: bool
 ) -> None:
-    if settings.sampling is None and (settings.min_separation or counts_visits(factory)):
+    is_protected = is_private or settings.example_clip is not None
+    # No client may be twice in a private buffer.
+    needs_turns = counts_visits(factory) or (is_protected and settings.buffer_size)
+    if settings.sampling is None and (settings.min_separation or needs_turns):
         settings.sampling = "min_separation"
     settings.sampling = settings.sampling or ("poisson" if is_private else "uniform")
 
@@ -115,14 +121,21 @@ def noise_for_examples(settings: argparse.Namespace, source: CohortSource) -> li
 
 
 def noise_for_visits(
-    settings: argparse.Namespace, source: CohortSource, build: Builder, value_type: Any
+    settings: argparse.Namespace,
+    source: CohortSource,
+    build: Builder,
+    value_type: Any,
+    is_uncredited: bool,
 ) -> float:
     """The least noise that keeps any mechanism within the budget, on the cohorts of this run."""
     source.accountant(build(LEAST_NOISE))  # It says so if no epsilon holds.
     rounds, worst = settings.rounds, _participation(source, settings.rounds)
 
     def spent(factory: AggregationFactory) -> float:
-        accountant = source.accountant(factory.create(value_type))
+        analysis: Any = source.accountant
+        if is_uncredited:
+            analysis = functools.partial(aggregators.PrivacyAccountant, min_separation=1)
+        accountant = analysis(factory.create(value_type))
         if accountant.counts_visits:
             limits = worst.min_separation or rounds
             accountant = accountant.for_clients(

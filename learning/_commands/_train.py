@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import functools
 import json
 import math
 import re
@@ -19,12 +20,13 @@ from fedjax_core._util._files import check_folder, occupied, replacing
 from fedjax_core._util._text import printable
 
 from ... import learning
-from .. import ClientMetrics, Model, Run
+from .. import ClientMetrics, LearningProcess, Model, Run, System
+from .._runs._clock import source_for
 from .._runs._history import strict_json
 from .._runs._samplers import CohortSource
 from .._runs._secret import Secret
 from ..data import FederatedDataset
-from . import _algorithm, _privacy
+from . import _algorithm, _privacy, _system
 from ._data import add_data_flags, in_terms_of_flags, load_data, partitioned
 from ._flags import count, flag_name, positive, share
 
@@ -33,7 +35,13 @@ _PRIVATE_SPEC = "gaussian_fixed(clip=0.2)"
 _SETTINGS = "settings.json"
 # These leave the rounds that are done as they were. The checkpoint knows the data by its contents.
 _MAY_CHANGE = {"rounds", "eval_every", "patience", "checkpoint_every", "tensorboard", "data"}
-_MAY_CHANGE |= {"eval_clients", "personalize_epochs", "versions", "noise_multiplier"}
+_MAY_CHANGE |= {
+    "eval_clients",
+    "personalize_epochs",
+    "versions",
+    "noise_multiplier",
+    "target_accuracy",
+}
 _TITLES = {
     "eval_clients": "On the test clients",
     "before_personalization": "On half of each test client, before fine-tuning",
@@ -47,6 +55,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag = _algorithm.add_round_flags(parser, "fixes all randomness")
     flag("--eval-every", default=10, type=count(), help="rounds between tests (default: 10)")
     flag("--patience", type=count(), help="stop after so many tests without a lower loss")
+
+    _system.add_flags(parser)
 
     flag = parser.add_argument_group("after the last round").add_argument
     text = "report each test client's metrics, their mean and their worst decile"
@@ -80,13 +90,14 @@ def train(settings: argparse.Namespace) -> None:
     data, test = load_data(settings)
     _algorithm.fill_cohort_size(settings)
     model = _algorithm.build_model(settings, data, test)
-    test_clients = _test_clients(settings, test)
+    system = _system.build_system(settings, data)
     with _claimed(settings.out) as saved:
-        aggregator = _aggregator(settings, saved, model, data, key)
+        aggregator = _aggregator(settings, saved, model, data, system, key)
         if has_default_rate and not _has_usual_rate(saved):
             is_private = aggregator.is_private or settings.delta is not None
             data = _algorithm.fit_regression_rates(settings, data, is_private=is_private)
         process = _algorithm.process_builder(settings)(model, aggregator)
+        test_clients = _test_clients(settings, process, data, test)
         if saved is not None and not settings.allow_changes:
             _check_same_command(saved, settings)
         # A folder with checkpoints is left alone until they prove to be this run's.
@@ -100,7 +111,8 @@ def train(settings: argparse.Namespace) -> None:
             sampling=_privacy.sampler(settings),
             client_dropout=settings.client_dropout,
             seed=settings.seed,
-            eval_data=test,
+            system=system,
+            eval_data=test_clients if process.is_personalized else test,
             eval_every=settings.eval_every,
             delta=settings.delta,
             target_epsilon=settings.epsilon,
@@ -116,8 +128,7 @@ def train(settings: argparse.Namespace) -> None:
             secret_key=key,
         )
         _write_settings(settings)
-    weights = process.get_model_weights(run.state)
-    by_client = _measure_clients(settings, model, weights, test_clients)
+    by_client = _measure_clients(settings, process, run.state, test_clients)
     if jax.process_index() == 0:
         _report(run, by_client, settings, time.perf_counter() - started)
     _check_finite(run, by_client)
@@ -135,6 +146,7 @@ def _aggregator(
     saved: dict[str, Any] | None,
     model: Model,
     data: FederatedDataset,
+    system: System | None,
     key: bytes | None,
 ) -> aggregators.AggregationFactory:
     """With --epsilon, it or DP-SGD gets the noise that spends the budget."""
@@ -145,17 +157,31 @@ def _aggregator(
     factory = build(_privacy.LEAST_NOISE if is_for_clients else None)
     _privacy.fill_sampling(settings, factory, is_for_clients or factory.is_private)
     is_by_visits = settings.sampling in _privacy.SAMPLERS or _privacy.counts_visits(factory)
+    is_by_visits |= _system.decides_cohorts(system) or settings.buffer_size is not None
+    # DP-SGD's noise is not known yet, and has no bearing on who takes part.
+    quiet = argparse.Namespace(**vars(settings) | {"example_clip": None})
+    process = functools.cache(lambda: _algorithm.process_builder(quiet)(model, factory))
+    # In cohorts of one size, clients that keep weights get no credit for the sampling.
+    is_uncredited = (
+        is_for_clients
+        and settings.sampling == "uniform"
+        and process().is_personalized
+        and process().needs_population
+    )
+    is_by_visits |= is_uncredited
     budget = ["epsilon", "delta", "rounds", "sampling", "clients", "clients_per_round"]
     if is_by_visits or not is_for_clients:
         budget += ["min_separation", "seed", "client_dropout", "aggregator"]
         budget += ["example_clip", "example_noise", "local_steps", "batch_size"]
+        budget += ["buffer_size", *_system.FLAGS]
     if settings.epsilon is not None:
         settings.delta = settings.delta or _DELTA
 
     def source() -> CohortSource:
         _algorithm.check_rounds(settings.rounds)  # All their cohorts will be drawn.
         drawn = settings.clients_per_round, _privacy.sampler(settings), settings.seed
-        return CohortSource(data, *drawn, settings.client_dropout, Secret(key) if key else None)
+        secret = Secret(key) if key else None
+        return source_for(process(), system, data, *drawn, settings.client_dropout, secret)
 
     noise: Any
     if settings.epsilon is None or settings.example_noise is not None:
@@ -169,8 +195,8 @@ def _aggregator(
     elif _text_of(factory) == _text_of(build(2 * _privacy.LEAST_NOISE)):
         noise = None  # The spec gives the noise.
     else:
-        upload_type = _algorithm.process_builder(settings)(model, factory).upload_type
-        noise = _privacy.noise_for_visits(settings, source(), build, upload_type)
+        upload_type = process().upload_type
+        noise = _privacy.noise_for_visits(settings, source(), build, upload_type, is_uncredited)
     factory = build(noise) if is_for_clients else factory
     settings.noise_multiplier, settings.aggregator_built = noise, _text_of(factory)
     return factory
@@ -269,8 +295,20 @@ def _shown(value: Any) -> str:
     return "not given" if value is None else str(value)
 
 
-def _test_clients(settings: argparse.Namespace, test: FederatedDataset) -> FederatedDataset:
-    """The test set as clients like those in training, if a flag needs them."""
+def _test_clients(
+    settings: argparse.Namespace,
+    process: LearningProcess,
+    train: FederatedDataset,
+    test: FederatedDataset,
+) -> FederatedDataset:
+    """The test set as clients like those in training, if the algorithm or a flag needs them."""
+    if process.is_personalized:
+        if settings.personalize_epochs:
+            raise ValueError(
+                "--personalize-epochs fine-tunes the server's model, but these clients have "
+                "weights of their own. To compare both, use sweep's --algorithm fine_tuning."
+            )
+        return _algorithm.own_test_clients(settings, train, test)
     if not (settings.eval_clients or settings.personalize_epochs):
         return test
     flag = "--eval-clients" if settings.eval_clients else "--personalize-epochs"
@@ -291,10 +329,12 @@ def _test_clients(settings: argparse.Namespace, test: FederatedDataset) -> Feder
 
 
 def _measure_clients(
-    settings: argparse.Namespace, model: Model, weights: Any, test: FederatedDataset
+    settings: argparse.Namespace, process: LearningProcess, state: Any, test: FederatedDataset
 ) -> dict[str, ClientMetrics]:
     """The reports that were asked for, by their names in the JSON object."""
-    reports = {}
+    if process.is_personalized:
+        return {"eval_clients": process.evaluate_clients(state, test, seed=settings.seed)}
+    model, weights, reports = process.model, process.get_model_weights(state), {}
     if settings.eval_clients:
         reports["eval_clients"] = learning.evaluate_clients(
             model, weights, test, seed=settings.seed
@@ -316,7 +356,7 @@ def _measure_clients(
 def _report(
     run: Run, by_client: dict[str, ClientMetrics], settings: argparse.Namespace, seconds: float
 ) -> None:
-    last = run.history[-1]
+    last, clock = run.history[-1], _system.times(run.history, settings)
     if not settings.json:
         test = last["eval"]
         accuracy = f"accuracy {test['accuracy']:.2%} and " if "accuracy" in test else ""
@@ -324,6 +364,10 @@ def _report(
             f"Test {accuracy}loss {test['loss']:.4f} on {test['num_examples']} examples, after "
             f"{last['round']} rounds in {seconds:.1f} s."
         )
+        if untrained := test.get("untrained_clients"):
+            print(f"{untrained} test clients never trained, and still have the initial weights.")
+        if clock:
+            print(_system.in_words(clock, settings))
         if run.privacy is not None:
             print_lines(run.privacy)
         for name, metrics in by_client.items():
@@ -336,6 +380,7 @@ def _report(
         "train": last["train"],
         "devices": jax.device_count(),
         "settings": _recorded(settings),
+        **clock,
     }
     if run.privacy is not None:
         result.update(epsilon=last["epsilon"], delta=settings.delta, privacy=run.privacy)

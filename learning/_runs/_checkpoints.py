@@ -305,6 +305,14 @@ def load_weights(path: str | os.PathLike[str], model: Model | None = None) -> Mo
         raise ValueError(
             f"The process in {path} has no model. To get its state, repeat its call of `simulate`."
         )
+    if "population/ids" in checkpoint.header["state"]:
+        warnings.warn(
+            f"The clients of the run in {path} have weights of their own, and these are only the "
+            "server's. For a client's, repeat the call of `simulate`, and use "
+            "process.get_model_weights(run.state, client=id).",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     if model is not None:
         shapes = as_weights(model._shapes)
         if differences := leaf_differences(checkpoint.header["weights"], describe_leaves(shapes)):

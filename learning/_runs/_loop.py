@@ -31,7 +31,7 @@ from ._logs import DEFAULT_FORMATS, Logs
 from ._progress import losses
 from ._resuming import Checkpointer, Position
 from ._samplers import CohortSource
-from ._watching import Best, Callbacks, Criterion, Evaluation, Patience, copy_of, is_due, weights_of
+from ._watching import Best, Callbacks, Criterion, Evaluation, Patience, best_part, copy_of, is_due
 
 # A block cannot be interrupted, and the progress shows only between blocks.
 _SHORT_SECONDS, _LONG_SECONDS = 0.05, 0.25
@@ -171,7 +171,7 @@ def drive(plan: Plan) -> Run:
             stack.callback(logs.close)
         _Loop(plan, position, checkpointer, logs).run()
     # A last round that is off the schedule counts only now, as an extended run does not measure it.
-    _consider_for_best(plan, position, lambda: copy_of(weights_of(plan.process, position.state)))
+    _consider_for_best(plan, position, lambda: copy_of(best_part(plan.process, position.state)))
     changes: dict[int, list[str]] = {}
     for change in position.changes:
         changes.setdefault(change.round, []).append(change.text)
@@ -369,7 +369,7 @@ class _Loop:
             block.state_to_save = copy_of(state)
 
     def _copy_weights(self) -> Any:
-        return copy_of(weights_of(self._plan.process, self._position.state))
+        return copy_of(best_part(self._plan.process, self._position.state))
 
     def _is_time_to_save(self) -> bool:
         if self._checkpointer is None or not is_writer():

@@ -17,7 +17,7 @@ from ._frozen import on_device, with_equal_arrays
 from ._history import Record
 from ._identity import Identity, describe_leaves
 from ._samplers import Cohorts, CohortSource
-from ._watching import Best, Criterion, weights_of
+from ._watching import Best, Criterion, best_part, weights_of
 
 _NO_EFFECT = ", which has no effect on a saved state"
 
@@ -216,7 +216,7 @@ class Checkpointer:
             return None
         value = criterion.value(checkpoint.records[saved["round"] - 1])
         assert value is not None
-        weights = _filled(weights_of(self._process, state), saved["leaves"], checkpoint.best)
+        weights = _filled(best_part(self._process, state), saved["leaves"], checkpoint.best)
         return Best(saved["round"], value, weights)
 
 

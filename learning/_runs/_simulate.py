@@ -152,7 +152,7 @@ def simulate(
     if delta is None and (target_epsilon is not None or hypothetical_population is not None):
         raise ValueError("`target_epsilon` and `hypothetical_population` need `delta`.")
     if isinstance(process, LearningProcess):
-        process = process.for_population(train.num_clients)
+        process = process.for_population(train)
         if clients_per_round is not None:
             process.aggregator.check_cohort(source.first_capacity)
     initialize = _seeded_initialize(process, seed)
@@ -256,6 +256,14 @@ def _given_state(process: Any, given: Any, fresh: Any, is_accounted: bool) -> An
         given = with_rows(given, 1)
     like = fc.at_server(fc.type_of(fresh)) if is_learning else process.state_type
     state = copy_of(fc.federated_computation(lambda initial_state: initial_state, like)(given))
+    if is_learning and "population" in state:
+        own, ids = state["population"], fresh["population"]["ids"]
+        if own["has_trained"].any() and not np.array_equal(own["ids"], ids):
+            raise ValueError(
+                "`initial_state` holds the weights of other clients than those of `train`. To go "
+                "on from the shared weights alone, use `set_model_weights` on a new state."
+            )
+        own["ids"] = ids
     if not is_accounted:
         return state
     # A mechanism's state may hold settings, and shows whether it has released anything.

@@ -112,7 +112,7 @@ class BatchedRound:
         if not isinstance(evaluated, FederatedDataset):
 
             def call_on_each(values: Any, seed: Any, count: int, state: Any) -> Any:
-                return {_BY_RUN: [copy.copy(evaluated(x)) for x in self.states_of(state, count)]}
+                return self.call_each([evaluated] * count, state)
 
             return call_on_each
         pieces = Pieces(evaluated, None, model)
@@ -132,6 +132,11 @@ class BatchedRound:
             return _by_run(metrics) if is_batched else metrics
 
         return pooled
+
+    def call_each(self, functions: Sequence[Callable[[Any], Any]], state: Any) -> Any:
+        """Measures each point's state with that point's function."""
+        pairs = zip(functions, self.states_of(state, len(functions)), strict=True)
+        return {_BY_RUN: [copy.copy(function(own)) for function, own in pairs]}
 
     def states_of(self, state: Any, count: int) -> list[Any]:
         return (

@@ -24,7 +24,7 @@ from fedjax_core._util._optional import require
 from fedjax_core._util._tracebacks import user_frames
 from fedjax_core._util._trees import is_key
 
-from .._evaluation import check_eval_data, check_training_data, direction, evaluator
+from .._evaluation import check_eval_data, check_training_data, direction, state_evaluator
 from .._round import LearningProcess
 from .._round._asynchrony import has_versions
 from .._runs import History, Run, System
@@ -180,7 +180,7 @@ def sweep(
     folder = None if checkpoint_dir is None else check_folder("checkpoint_dir", checkpoint_dir)
     if isinstance(executor, fc.EagerExecutor):
         raise TypeError("A sweep is compiled. To debug a run eagerly, use `simulate`.")
-    build = _builder(make_process, points[0], train.num_clients)
+    build = _builder(make_process, points[0], train)
     processes = [_checked(build, point) for point in points]
     model, drawn = processes[0].model, (processes[0], system, train, clients_per_round, sampling)
     new_source = functools.partial(source_for, *drawn, dropout=client_dropout, secret=secret)
@@ -194,7 +194,7 @@ def sweep(
         for name, test in evaluated.items():
             if isinstance(test, FederatedDataset):  # If it does not suit the model, this fails now.
                 check_eval_data(train, test, model, argument_name(name))
-                evaluator(model, test, None, 0)
+                state_evaluator(processes[0], test, train, 0, argument_name(name))
                 fingerprints[argument_name(name)] = describe_data(test)
         tracker_for = functools.partial(_tracker, rounds=rounds, delta=delta)
         trackers = [tracker_for(process, first_source) for process in processes]
@@ -213,7 +213,9 @@ def sweep(
             plan.shares_parent, plan.has_run_axis = True, batched.width > 1
             plan.checkpoint_every, plan.on_records = saves, functools.partial(batch.count, bar)
             if evaluators:
-                plan.evaluation = Evaluation(batch.bound(evaluators), eval_every, batch, source)
+                plan.evaluation = Evaluation(
+                    batch.bound(evaluators, evaluated, train), eval_every, batch, source
+                )
             for i, run in enumerate(batch.split(drive(plan)), start):
                 tracker = trackers[i]
                 if tracker and tracker.counts_visits and source is not first_source:
@@ -258,10 +260,21 @@ class _Batch:
     def next(self, state: Any, cohort: fc.ClientValues) -> Any:
         return self._batched.step(self._values, state, cohort)
 
-    def bound(self, evaluators: dict[str, Callable[..., Any]]) -> EvalData:
+    def bound(
+        self,
+        evaluators: dict[str, Callable[..., Any]],
+        evaluated: Mapping[str, Any],
+        train: FederatedDataset,
+    ) -> EvalData:
         """The evaluators as functions of this batch's state."""
         given = self._values, np.uint32(self._seed), len(self.points)
         functions = {name: functools.partial(x, *given) for name, x in evaluators.items()}
+        processes = list(self.settings.values())
+        for name, data in evaluated.items():
+            # A run's own settings may decide how its clients' weights are made.
+            if processes[0].is_personalized and isinstance(data, FederatedDataset):
+                own = [state_evaluator(x, data, train, self._seed, name) for x in processes]
+                functions[name] = functools.partial(self._batched.call_each, own)
         return functions.get("", functions)
 
     def count(self, bar: Any, records: list[Any]) -> None:
@@ -324,7 +337,7 @@ def _warn_of_failures(runs: Sweep) -> None:
         )
 
 
-def _builder(make_process: Any, point: Point, population: int) -> Build:
+def _builder(make_process: Any, point: Point, train: FederatedDataset) -> Build:
     if not callable(make_process) and (point or not isinstance(make_process, LearningProcess)):
         raise TypeError(
             f"`make_process` must be a function of ({', '.join(point)}) that gives a "
@@ -334,7 +347,7 @@ def _builder(make_process: Any, point: Point, population: int) -> Build:
     def build(**settings: Any) -> LearningProcess:
         process = make_process(**settings) if callable(make_process) else make_process
         check_instance("make_process(...)", process, LearningProcess)
-        return process.for_population(population)
+        return process.for_population(train)
 
     return build
 

@@ -39,6 +39,7 @@ def trained(sharding=None):
             model, sgd, batch_size=4, aggregator=aggregators.MedianFactory()
         ),
         "scaffold": learning.scaffold(model, sgd, batch_size=4),
+        "fed_buff": learning.fed_buff(model, sgd, batch_size=4, buffer_size=3, local="0/b"),
     }
     results = {}
     processes["sharded"] = processes["fed_avg"]
@@ -50,7 +51,7 @@ def trained(sharding=None):
             rounds=4,
             clients_per_round=5,
             sampling=sampling,
-            eval_data=data if name in ("fed_avg", "sharded") else None,
+            eval_data=data if name in ("fed_avg", "fed_buff", "sharded") else None,
             executor=sharding if name == "sharded" else None,
             progress=False,
         )
