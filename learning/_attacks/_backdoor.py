@@ -188,7 +188,7 @@ def _same_shape(x: Any, marked: Any) -> Any:
 
 def _on_rows(parts: list[Trigger]) -> Callable[[np.ndarray], np.ndarray]:
     """Marks a batch with all these parts, and checks what they give."""
-    whole = jax.jit(jax.vmap(lambda x: functools.reduce(lambda x, f: _marked(f, x), parts, x)))
+    whole = jax.vmap(lambda x: functools.reduce(lambda x, part: _marked(part, x), parts, x))
 
     def mark(rows: np.ndarray) -> np.ndarray:
         marked = np.asarray(whole(rows))

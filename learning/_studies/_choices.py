@@ -46,7 +46,12 @@ DEFAULT_ATTACKS = {
 }
 _BUILT = AggregationFactory, type
 # These aggregate many times or hold all clients, which would slow every attack in their program.
-_SLOW = attacks.SearchingInnerProductManipulation, attacks.SearchingALittleIsEnough
+_SLOW = (
+    attacks.SearchingInnerProductManipulation,
+    attacks.SearchingALittleIsEnough,
+    attacks.MinMax,
+    attacks.FangKrum,
+)
 
 
 class Column(NamedTuple):

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -132,13 +133,12 @@ def run_grid(
                 rows.append(row)
                 bar.update(len(columns) * len(seeds))
                 continue
-            for column in columns:
-                for seed in seeds:
-                    try:
-                        row.outcomes[column.label].append(runs.run(column, seed))
-                    except Exception as error:
-                        row.outcomes[column.label].append(_failure(error))
-                    bar.update()
+            for seed, column in itertools.product(seeds, columns):
+                try:
+                    row.outcomes[column.label].append(runs.run(column, seed))
+                except Exception as error:
+                    row.outcomes[column.label].append(_failure(error))
+                bar.update()
     return rows
 
 

@@ -151,9 +151,15 @@ class Study:
         }
 
     def success_tracker(self, column: Column, source: CohortSource) -> SuccessTracker:
-        marked = column.triggered
-        evaluation = None if marked is None else Evaluation(marked, None, self.plain, source)
+        key = column.label, source.seed
+        if column.triggered is not None and key not in self._on_triggered:
+            self._on_triggered[key] = Evaluation(column.triggered, None, self.plain, source)
+        evaluation = self._on_triggered.get(key)
         return SuccessTracker(evaluation, column.rounds(self.rounds), self.rounds, self.eval_every)
+
+    @functools.cached_property
+    def _on_triggered(self) -> dict[tuple[str, int], Evaluation]:
+        return {}
 
     @functools.cached_property
     def metric_names(self) -> list[str]:
@@ -209,7 +215,9 @@ class TrainingRuns(AggregatorRuns):
         self._study, self._store, self._label = study, store, label
         self._plain = study.process(factory)
         self._source = study.source(next(iter(study.attackers)))
-        self._state = first_state(self._plain.initialize, self._source.seed)
+        # A seed's runs follow each other, and start from the plain state or the attacked one.
+        self._first_state = functools.lru_cache(2)(lambda x, seed: first_state(x.initialize, seed))
+        self._state = self._first_state(self._plain, self._source.seed)
         self._compiled: set[LearningProcess] = set()
 
     def build(self, factory: AggregationFactory, options: Sequence[Column] = ()) -> Any:
@@ -244,7 +252,7 @@ class TrainingRuns(AggregatorRuns):
         self, process: Any, aim: Callable[[Any], Any], column: Column, seed: int
     ) -> Outcome:
         study, source = self._study, self._study.source(seed, column.poison)
-        state = aim(first_state(process.initialize, seed))
+        state = aim(self._first_state(process, seed))
         state = study.secret.rekeyed(state) if study.secret else state
         train = functools.partial(self._train, process, state, source, column)
         if self._store is None:
@@ -257,7 +265,7 @@ class TrainingRuns(AggregatorRuns):
             "cohorts": [describe_array(x) for x in (drawn.members, drawn.ends)],
             "attackers": describe_array(study.attackers[seed]) if column.has_attackers else None,
         }
-        plain_state = first_state(self._plain.initialize, seed)
+        plain_state = self._first_state(self._plain, seed)
         identity = self._identity.varied(process, plain_state, source.data, settings)
         if attack["calls_python"] or identity.record["round"]["calls_python"]:
             return train()  # The code of a host callback cannot be compared.
