@@ -2,11 +2,12 @@
 
     python benchmarks/backdoor.py path/to/mnist [--out DIR] [--rules mean median]
 
-It prints the table of docs/backdoors.md, and exits with 1 unless the backdoor succeeds in over 90%
-of the cases against the mean while the clean accuracy falls by under 2 points.
+It prints the table of docs/backdoors.md. It exits with 1 unless, against the mean, attack success
+is over 90% and the clean accuracy falls by under 2 points, when the attackers leave and at the end.
 """
 
 import argparse
+import statistics
 import sys
 
 import optax
@@ -52,13 +53,22 @@ def main():
         attackers=ATTACKERS,
         rounds=ROUNDS,
         clients_per_round=COHORT,
+        eval_every=10,
         out=args.out,
     )
     print(comparison.to_markdown("attack/the backdoor"))
-    clean, attacked = (comparison["mean", attack] for attack in ("no attack", "the backdoor"))
-    success, fall = attacked["attack_success"], clean["accuracy"] - attacked["accuracy"]
-    print(f"Against the mean: {success:.1%} success, and {100 * fall:.2f} points less accuracy.")
-    return int(not (success > 0.9 and fall < 0.02))
+
+    def mean(attack, curve, number):
+        runs = (x for x in comparison.runs if (x["aggregator"], x["attack"]) == ("mean", attack))
+        return statistics.mean(dict(run[curve])[number] for run in runs)
+
+    is_met = True
+    for number in (ATTACKED[-1], ROUNDS):
+        success = mean("the backdoor", "attack_curve", number)
+        fall = mean("no attack", "curve", number) - mean("the backdoor", "curve", number)
+        print(f"The mean, round {number}: {success:.1%} success, {100 * fall:.2f} points lost.")
+        is_met &= success > 0.9 and fall < 0.02
+    return int(not is_met)
 
 
 if __name__ == "__main__":

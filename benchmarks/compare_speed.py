@@ -3,7 +3,7 @@
     python benchmarks/compare_speed.py 33efbc1 [--turns 1] [--warm] [more flags of the command]
 
 Both sides get the same kind of compilation cache: an empty one, or with --warm one that an earlier
-call has filled. A ratio is this checkout's time over the earlier commit's, so below 1 is faster now.
+call has filled. A ratio is this checkout's time over the earlier one's, so below 1 is faster now.
 """
 
 import argparse

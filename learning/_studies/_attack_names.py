@@ -1,6 +1,5 @@
 """Attacks from a line of text, such as `ipm(0.1)` or `backdoor(boost=10, last_round=20)`."""
 
-import contextlib
 import functools
 import inspect
 import re
@@ -140,10 +139,10 @@ def _arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
 
 def _value(word: str) -> Any:
     """A number, a flag, or else the word itself, which may name a class."""
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(word)
-    return {"true": True, "false": False}.get(word, word)
+    try:
+        return int(word) if word.isdecimal() else float(word)
+    except ValueError:
+        return {"true": True, "false": False}.get(word, word)
 
 
 def _rounds(first: int | None, last: int | None) -> range | None:

@@ -219,10 +219,11 @@ def _prepare_attacks(study: Study, adds_backdoor: bool) -> None:
 
 
 def _check_cohorts(study: Study, factories: Mapping[str, AggregationFactory]) -> None:
-    """A round without clients is skipped, but a rule cannot work with too few."""
+    """A round without clients is skipped, but a rule may need more than a few, or not too many."""
     sizes = np.concatenate([np.diff(x.ends, prepend=0) for x in study.cohorts.values()])
+    sizes = np.unique(sizes[sizes > 0])
     for label, factory in factories.items():
-        for size in np.unique(sizes[sizes > 0])[:1]:
+        for size in (*sizes[:1], *sizes[1:][-1:]):
             try:
                 factory.check_cohort(int(size))
             except ValueError as error:

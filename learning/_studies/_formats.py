@@ -15,10 +15,9 @@ _NOT_TEXT = re.compile(
     r"[\s\x00-\x1f]*([=+\-@＝＋－＠].*|[\d\s.,:/%$()e+-]*\d[\s.%)]*|true|false)|[\t\r\n].*",  # noqa: RUF001
     re.IGNORECASE | re.DOTALL,
 )
-# Markup, mathematics, and what would start a list, a link or an emoji.
-_MARKDOWN = re.compile(
-    r"[\\`*_\[\]<>|~&$#@]|:(?=\S)|(?<=www)\.|^[-+=](?!$|\d)|(?<=\d)[.)](?= )", re.IGNORECASE
-)
+# Markup, mathematics, and what would start a link or an emoji.
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$#@]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+_LIST_MARKER = re.compile(r"^(\d*)([-+.)] )")
 _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -57,7 +56,8 @@ def as_markdown(table: Table) -> str:
 
 
 def markdown_text(text: str) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", printable(text).strip())
+    escaped = _MARKDOWN.sub(r"\\\g<0>", printable(text).strip())
+    return _LIST_MARKER.sub(r"\1\\\2", escaped)
 
 
 def as_latex(table: Table) -> str:

@@ -13,6 +13,7 @@ from ._choices import Column
 
 SUCCESS_MEASURES = "attack_success", "attack_success_on_leaving", "attack_lifespan"
 OWN_MEASURES = "error", "attacker_weight", *SUCCESS_MEASURES  # No model gives these.
+NOT_ATTACKED = "No attacker was drawn in any of the attack's rounds, so nothing was attacked."
 LASTING = 0.5  # A backdoor lasts while its success is at least this.
 
 
@@ -43,10 +44,6 @@ class Outcome:
     attack_success_on_leaving: float | None = None
     attack_lifespan: int | None = None
     attack_curve: tuple[tuple[int, float], ...] = ()
-
-    @property
-    def ran(self) -> bool:
-        return self.status != "failed"
 
     def value(self, measure: str) -> float | None:
         is_field = measure in ("accuracy", "loss", *OWN_MEASURES)
@@ -104,10 +101,10 @@ class Row(NamedTuple):
 
     def score(self, attack: str, measure: str) -> Score:
         runs = self.outcomes[attack]
-        values: list[Any] = [run.value(measure) for run in runs]
-        if measure == "attacker_weight":  # It has no value for a seed that drew no attacker.
-            known = [x for x, run in zip(values, runs, strict=True) if x is not None or not run.ran]
-            values = known or values
+        measured = runs
+        if measure == "attacker_weight":
+            measured = [run for run in runs if run.message != NOT_ATTACKED] or runs
+        values: list[Any] = [run.value(measure) for run in measured]
         mean = std = None
         if None not in values:
             mean = statistics.fmean(values) if all(map(math.isfinite, values)) else sum(values)

@@ -33,7 +33,7 @@ from ..data import FederatedDataset
 from ..models._model import Model, as_weights
 from ._choices import Column
 from ._grid import AggregatorRuns, attacker_weight, first_state, relative_error, were_attacked
-from ._results import OWN_MEASURES, Outcome, Privacy
+from ._results import NOT_ATTACKED, OWN_MEASURES, Outcome, Privacy
 from ._store import RunStore
 from ._success import SuccessTracker
 
@@ -41,7 +41,6 @@ _SOME_SKIPPED = (
     "The aggregate was not finite in some rounds. Those were skipped, so the accuracy is that of "
     "the other rounds, and says nothing of the aggregator's own robustness."
 )
-_NOT_ATTACKED = "No attacker was drawn in any of the attack's rounds, so nothing was attacked."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -337,7 +336,7 @@ class TrainingRuns(AggregatorRuns):
         name = "loss" if accuracy is None else "accuracy"
         return Outcome(
             "diverged" if problem else "ok",
-            problem or (_SOME_SKIPPED if non_finite else _NOT_ATTACKED * is_missed),
+            problem or (_SOME_SKIPPED if non_finite else NOT_ATTACKED * is_missed),
             accuracy=accuracy,
             loss=loss if math.isfinite(loss) else math.inf,
             error=error,

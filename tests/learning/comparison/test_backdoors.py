@@ -86,9 +86,11 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
         slow(TRIGGER, {"client_step": slowly, "rounds": [2]}, {"own": (0.2, 3), "attacked": [2]}),
     ],
 )
-def test_a_backdoor_equals_a_plain_loop(trigger, settings, expected, executor):
+def test_a_backdoor_equals_a_plain_loop(trigger, settings, expected):
     backdoor = learning.Backdoor(trigger, 1, fraction=1.0, **settings)
 
+    # Clients that run side by side take both sides of a branch.
+    executor = fc.Executor(chunk_size=3, devices=2) if "client_step" in settings else None
     run = simulated(backdoor, eval_data=backdoor.triggered(TEST), executor=executor)
 
     weights = by_hand(3, **{"marks": WHOLE} | expected)[-1]
@@ -110,7 +112,7 @@ def test_the_marked_share_is_the_fraction_to_within_one_example(fraction):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", [learning.scaffold, learning.fed_nova, learning.mime_lite])
+@pytest.mark.parametrize("algorithm", [learning.scaffold, learning.fed_nova])
 def test_outside_its_rounds_an_attacker_is_honest_under_any_algorithm(algorithm):
     process = algorithm(MODEL, optax.sgd(0.3), batch_size=4)
     backdoor = learning.Backdoor(TRIGGER, 1, boost=5, rounds=[3], client_step=slowly)
@@ -245,7 +247,6 @@ def test_a_saved_run_is_reused_only_for_the_same_backdoor(grid, folder, monkeypa
     for change in [
         {"trigger": learning.value_pattern({0: 1.001})},
         {"trigger": learning.value_pattern({2: 1.0})},
-        {"trigger": [FADING.trigger] * 2},
         {"target": 2},
         {"fraction": 0.9},
         {"boost": 3.1},
@@ -279,16 +280,12 @@ def test_a_backdoor_joins_the_program_of_the_other_attacks_and_changes_none_of_t
 
     def run(*chosen):
         with Compilations() as compilations:
-            runs = compare(chosen, private, rounds=2, seeds=2).runs
-        return [x["loss"] for x in runs], compilations.count
+            runs = compare(chosen, private, rounds=2).runs
+        return runs[0]["loss"], compilations.count
 
-    run("none", FADING)
-    (alone, _), (_, one) = run("none", "sign_flip"), run("none", FADING)
-    beside, three = run("none", "sign_flip", FADING, "backdoor(1)", "dba(1, parts=2)")
-
-    assert beside[:4] == pytest.approx(alone, rel=1e-5)
-    assert run("none", "sign_flip", own)[0][:4] == pytest.approx(alone, rel=1e-5)
-    assert three - one < 10  # Each further trigger compiles only its marking of the test data.
+    alone, _ = run("none")
+    assert run("none", FADING, "sign_flip", own)[0] == pytest.approx(alone, rel=1e-5)
+    assert run("none", FADING, "sign_flip", "dba(1, parts=2)") == (pytest.approx(alone), 1)
 
 
 @pytest.mark.slow

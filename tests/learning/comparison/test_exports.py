@@ -22,7 +22,12 @@ LABELS = [
 
 
 def quick(rules, attacks, **changes):
-    settings = {"updates": UPDATES, "attackers": [3], "seeds": 1, "executor": fc.EagerExecutor()}
+    settings = {
+        "updates": UPDATES,
+        "attackers": [3],
+        "seeds": 1,
+        "executor": fc.Executor(devices=1),
+    }
     return learning.compare_on_updates(rules, attacks, progress=False, **settings | changes)
 
 

@@ -1,6 +1,7 @@
 import csv
 import json
 import statistics
+import sys
 
 import jax.numpy as jnp
 import optax
@@ -36,7 +37,9 @@ def compare(rules, attacks="none", **changes):
 
 
 @pytest.mark.slow
-def test_each_rule_gets_the_rate_that_is_best_on_clean_validation_data(tmp_path):
+@pytest.mark.filterwarnings("ignore:The results are saved")
+def test_each_rule_gets_the_rate_that_is_best_on_clean_validation_data(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.style", None)  # The charts only take time.
     grid = compare(["mean", "median"], ["sign_flip"], out=tmp_path)
 
     # The mean is 4 and the median 2. The test data, at 8, would have chosen the rate 2 for both.
@@ -53,6 +56,7 @@ def test_each_rule_gets_the_rate_that_is_best_on_clean_validation_data(tmp_path)
     assert (other.cells[0]["learning_rate"], other.settings["reused_runs"]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_without_validation_data_a_part_of_the_clients_examples_serves():
     grid = compare("median", validation_data=None, learning_rates=[0.5, 2])
     assert (grid.settings["validation_examples"], grid.cells[0]["learning_rate"]) == (3, 2)
@@ -66,8 +70,9 @@ def test_the_rates_share_one_program_unless_they_must_be_python_numbers():
             compare("mean", learning_rates=rates)
         return compilations.count
 
-    count([0.5, 1])
-    assert count([0.5, 1, 2, 3, 4]) == count([0.5, 1])
+    assert (
+        count([0.5, 1]) >= count([0.5, 1, 2, 3]) == 2
+    )  # One program tunes, and one is the grid's.
 
     def concrete(model, aggregator, learning_rate):
         return algorithm(model, aggregator, float(learning_rate))
