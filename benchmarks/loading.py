@@ -77,7 +77,7 @@ def growth(folder, rows, measure):
         ((rows // 10, FEATURES), (rows, FEATURES)),
         ((rows // 10, FEATURES), (rows // 10, 10 * FEATURES)),
         ((rows // 100, 10 * FEATURES), (rows // 100, 100 * FEATURES)),
-        ((rows // 1000, 50 * FEATURES), (rows // 1000, 500 * FEATURES)),
+        ((rows // 1000, 100 * FEATURES), (rows // 1000, 1000 * FEATURES)),
     ]
     print("| Table | Rows by features | To | `load`, s | To, s | Ratio | pyarrow's ratio |")
     print("|---|---|---|---|---|---|---|")

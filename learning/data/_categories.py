@@ -26,6 +26,7 @@ from ._storage import aligned, frozen
 # The distinct names, each row's index into them, and which rows have none.
 Coded = tuple[Any, np.ndarray, np.ndarray | None]
 _MAX_COMPARED = 10_000
+_CODE = r"^-?\d+(\.0)?$"
 
 _LEAST_ROWS, _MAX_WIDTH, _SLOTS_A_ROW = 10_000, 32, 8
 
@@ -75,9 +76,14 @@ def warn_of_lookalikes(names: Collection[str], what: str) -> None:
 
 def _other_spelling(name: str) -> str:
     """One program writes the code 6 as 6.0, and another does not."""
-    if not re.fullmatch(r"-?\d+(\.0)?", name):
+    if not re.fullmatch(_CODE, name):
         return name
     return name.removesuffix(".0") if "." in name else f"{name}.0"
+
+
+def _twins(names: set[str]) -> list[str]:
+    """Those such as 6.0 whose other spelling is there too."""
+    return sorted(name for name in names if "." in name and name != _other_spelling(name) in names)
 
 
 class Names:
@@ -135,11 +141,15 @@ class Classes(Names):
         self._column, self._missing, self.given, self._first = column, missing, given, first
         self._suspect = _first_word(guessed_from, column) if guessed_from else None
         self._elsewhere: set[str] = set()
+        self._codes_by_file: dict[object, set[str]] = {}
 
     def read(self, cells: Any, batch: Batch) -> Coded:
         pa, pc = arrow()
         if pa.types.is_floating(cells.type):
             cells = pc.if_else(pc.is_nan(cells), None, cells)
+        if pa.types.is_boolean(cells.type):  # pandas makes these of a file's True or TRUE.
+            spelled = {name.lower(): name for name in self.given or self._first}
+            cells = pc.if_else(cells, spelled.get("true", "true"), spelled.get("false", "false"))
         if pa.types.is_nested(cells.type):
             raise ValueError(f"Column {self._column!r} of {batch.source} has several values a row.")
         cells = cells if is_string(cells.type) else cells.cast(pa.string())
@@ -147,6 +157,8 @@ class Classes(Names):
         if lacking is not None:
             is_missing = pc.is_in(names, pa.array([*self._missing, None], names.type))
             names = pc.if_else(is_missing, "", names)
+        found = names.filter(pc.match_substring_regex(names, _CODE)).to_pylist()
+        self._codes_by_file.setdefault(batch.source, set()).update(found)
         if self.given is not None:
             known = [*self.given, *map(_other_spelling, self.given)]
             unknown = ~as_mask(pc.is_in(names, pa.array(known, names.type)))[codes]
@@ -183,7 +195,8 @@ class Classes(Names):
         what = f"in column {self._column!r} of {source}"
         first = list(self.given or self._first)
         others = {*found, *self._elsewhere} - {"", *first, *map(_other_spelling, first)}
-        twins = sorted(n for n in others if "." in n and n != _other_spelling(n) in others)
+        # A file that has both spellings may mean two codes, as the diagnoses 250 and 250.0 are.
+        twins = [] if any(map(_twins, self._codes_by_file.values())) else _twins(others)
         if twins:
             warn(f"{twins[0]!r} and {_other_spelling(twins[0])!r} are read as one class {what}.")
         names = (*first, *sorted(others - {*twins}))

@@ -193,8 +193,10 @@ def _typed_values(column: Any, batch: Batch, name: str) -> Values:
                 f"Column {name!r} of {batch.source} has permuted axes. Store it plain."
             )
         declared, column = column.type.shape, column.storage
-    if pa.types.is_floating(column.type):  # A null becomes NaN.
-        values = column.to_numpy(zero_copy_only=False)
+    if pa.types.is_floating(column.type):
+        is_filled = column.null_count and not pa.types.is_float16(column.type)
+        # A null becomes NaN either way, but sooner by filling.
+        values = (column.fill_null(np.nan) if is_filled else column).to_numpy(zero_copy_only=False)
         return values, None if (is_finite := np.isfinite(values)).all() else ~is_finite
     present = np.flatnonzero(as_mask(column.is_valid())) if column.null_count else None
     items = column if present is None else column.drop_null()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._categories import encode_ids
+from ._categories import encode_ids, hugging_face_classes
 from ._cells import MISSING, Batch, arrow, as_mask, is_image, is_string, numbers_in, plain
 from ._contents import Contents
 from ._display import listing
@@ -42,6 +42,7 @@ class Cleaner:
         self._rows = self._dropped = 0
         self._causes: collections.Counter[str] = collections.Counter()
         self._clients: set[Any] = set()
+        self._has_named_label = False
 
     def clean(self, batch: Batch) -> Batch:
         options, table = self._options, batch.table
@@ -68,7 +69,13 @@ class Cleaner:
             column = pc.dictionary_encode(cells) if pa.types.is_dictionary(column.type) else cells
         if options.label_map and is_label:
             lacking = is_missing(cells, markers(options, name))
-            column = cells = _mapped(cells, lacking, options.label_map, batch.decimal)
+            # Hugging Face stores the numbers of the classes that the user knows by name.
+            known = hugging_face_classes(batch.table.schema).get(name, ())
+            stored = {old: str(i) for i, old in enumerate(known) if not old.isdecimal()}
+            labels = {stored.get(old, old): new for old, new in options.label_map.items()}
+            olds = [old for old in labels if old != ANY]
+            self._has_named_label |= _is_among(cells, olds, batch.decimal).any()
+            column = cells = _mapped(cells, lacking, labels, batch.decimal)
         if matching(options.missing_as_class, [name]):
             lacking = is_missing(cells, markers(options, name))
             column = pc.if_else(lacking, MISSING_CLASS, cells.cast(pa.string()))
@@ -113,6 +120,14 @@ class Cleaner:
                 f"value.{clients if lost else ''} {self._advice()}"
             )
 
+    def warn_of_unused_label_map(self, source: object) -> None:
+        labels = self._options.label_map
+        if ANY in labels and not self._has_named_label:
+            warn(
+                f"No label of {source} is spelled as `label_map` names it, so every row gets "
+                f"the label {labels[ANY]!r}."
+            )
+
     def _advice(self) -> str:
         causes = [f"{name!r} ({n:,})" for name, n in self._causes.most_common() if n]
         advice = " To keep rows with gaps in their features, use `keep_missing`."
@@ -131,9 +146,8 @@ def is_missing(cells: Any, texts: list[str]) -> np.ndarray:
         lacking |= as_mask(pc.is_in(pc.utf8_trim_whitespace(cells), pa.array(texts, cells.type)))
     elif hasattr(cells.type, "value_field"):
         lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
-        lacking[
-            np.repeat(np.arange(len(cells)), lengths)[is_missing(pc.list_flatten(cells), [])]
-        ] = 1
+        rows = np.repeat(np.arange(len(cells)), lengths)
+        lacking[rows[is_missing(pc.list_flatten(cells), [])]] = True
     return lacking
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 _BISECTED_NAMES = 1000
-_COUNTED_ROWS = 500_000  # For fewer, importing SciPy takes longer than it saves.
 
 
 def as_id_array(ids: Any) -> np.ndarray:
@@ -96,13 +95,6 @@ def stable_order(keys: np.ndarray) -> np.ndarray:
     """The row numbers, sorted by integer key and then by position."""
     if not len(keys) or len(keys) >= 2**32 or not 0 <= keys.min() <= keys.max() < 2**31:
         return np.argsort(keys, kind="stable")
-    if len(keys) >= _COUNTED_ROWS and keys.max() < len(keys) < 2**31 - 1:
-        from scipy import sparse  # JAX depends on it.
-
-        # To turn a sparse matrix's rows into columns is a counting sort, which NumPy lacks.
-        starts = np.arange(len(keys) + 1, dtype=np.int32)
-        matrix = sparse.csr_array((np.ones(len(keys), bool), keys.astype(np.int32), starts))
-        return matrix.tocsc().indices.astype(np.int64)
     # NumPy sorts plain values with SIMD, several times faster than it finds a stable order.
     pairs = np.left_shift(keys, 32, dtype=np.int64)
     pairs |= np.arange(len(keys))

@@ -104,9 +104,7 @@ class Preprocessing:
             lists[column] = tuple(c for c in lists[column] if totals[f"{column}={c}"])
         for name, given in Options(classes=classes).classes.items():  # type: ignore[union-attr]
             lists[find_column(name, {*lists, "y"}, "classes", "`train`")] = tuple(given)
-        labels = lists.pop(
-            "y", contents.classes.get("y")
-        )  # A column of numbers may be named y too.
+        labels = lists.pop("y", contents.classes.get("y"))
 
         features: dict[str, float] = {}
         for column in dict.fromkeys(owners.get(name, name) for name in names):
@@ -230,7 +228,8 @@ class Preprocessing:
     def _labels(self, y: np.ndarray, names: Sequence[str] | None) -> np.ndarray:
         number = {name: i for i, name in enumerate(self.classes["y"])}
         values = np.unique(y)
-        found = [str(value) if names is None else names[value] for value in values.tolist()]
+        # Hugging Face gives unlabelled rows -1, which must not count from the end.
+        found = [names[v] if names and 0 <= v < len(names) else str(v) for v in values.tolist()]
         if unknown := [name for name in found if name not in number]:
             raise ValueError(
                 f"The label {unknown[0]!r} is not among the classes {list(number)[:20]}. To "
@@ -256,9 +255,9 @@ class Preprocessing:
     def _from_fields(cls, fields: dict[str, Any]) -> Preprocessing:
         names, shape = tuple(map(str, fields["feature_names"])), tuple(map(int, fields["shape"]))
         fills, means, scales = (tuple(map(float, fields[n])) for n in ("fills", "means", "scales"))
-        if {len(fills), len(means), len(scales), math.prod(shape)} != {len(names)}:
-            raise ValueError("its lists differ in length")
-        if not np.isfinite([fills, means, scales]).all() or min(scales) <= 0:
+        if {len(fills), len(means), len(scales), math.prod(shape), len({*names})} != {len(names)}:
+            raise ValueError("its lists differ in length, or repeat a feature")
+        if not np.isfinite([fills, means, scales]).all() or min(*scales, *shape) <= 0:
             raise ValueError("a number is out of range")
         columns = tuple(map(str, fields["columns"]))
         classes = {name: tuple(map(str, c)) for name, c in fields["classes"].items()}

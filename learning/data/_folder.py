@@ -100,6 +100,7 @@ def read_versioned(
         ValueError,
         TypeError,
         LookupError,
+        OverflowError,
         AttributeError,
         FileNotFoundError,
         RecursionError,

@@ -5,17 +5,18 @@ import contextlib
 import csv
 import dataclasses
 import re
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ._cells import NUMBER_LIKE, arrow, as_mask
+from ._cells import NUMBER_LIKE, arrow
 from ._sources import Options, folded, matching, warn
 
 _SAMPLE_LINES = 200
-STAND_IN = "\x1f"  # For a longer delimiter, as the parsers split at one byte.
+_STAND_IN = "\x1f"  # For a longer delimiter, as the parsers split at one byte.
 _DELIMITERS = "\t;|,"  # A tie goes to the one less likely to occur inside a cell.
 _WITH_MARK = re.compile(r"[-+\u2212]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
 _LIKE_THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")
@@ -39,7 +40,7 @@ class Layout:
 
     @property
     def mark(self) -> str:
-        return self.delimiter if len(self.delimiter.encode()) == 1 else STAND_IN
+        return self.delimiter if len(self.delimiter.encode()) == 1 else _STAND_IN
 
     def marked(self, text: str) -> str:
         return text.replace(self.delimiter, self.mark)
@@ -55,73 +56,104 @@ def find_layout(lines: list[str], path: Path, options: Options) -> Layout:
     if "".join(lines[:5]).lstrip().lower().startswith(("<!doctype", "<html", "<?xml")):
         raise ValueError(f"{path} is not a table, but a web page or XML. Download it again.")
     delimiters = [options.delimiter] if options.delimiter else _DELIMITERS
-    samples = (_sample(lines, Layout(path, options, delimiter)) for delimiter in delimiters)
-    _, layout, records = max(samples, key=lambda sample: sample[0])
-    if not records:
+    samples = {d: _sample(lines, Layout(path, options, d)) for d in delimiters}
+    layout = Layout(path, options, max(samples, key=lambda d: _fit(samples[d], d, options)))
+    if not (records := samples[layout.delimiter]):
         raise ValueError(f"{path} is empty{' after `skip_rows`' if options.skip_rows else ''}.")
-    end, names = _header(records, path, options)
-    rows = {line: cells for line, cells in records.items() if line > end}
-    # R writes no name over its row names, which are distinct, and quoted or counted from 1.
-    is_short = {len(cells) for cells in rows.values()} == {len(names) + 1}
-    if is_short and any(cells[-1] for cells in rows.values()) and not options.column_names:
-        firsts, is_quoted = [c[0] for c in rows.values()], lines[min(rows) - 1].startswith('"')
-        is_counted = firsts == [str(i + 1) for i in range(len(rows))]
-        if len(set(firsts)) == len(rows) and (is_quoted or is_counted):
-            names, layout.has_row_names = ["", *names], True
-            if not (is_quoted and is_counted):
-                warn(f"The header of {path} is a name short, so the first cells are row names.")
-    if repeated := [name for name, n in collections.Counter(names).items() if name and n > 1]:
-        raise ValueError(f"{path}, row {end}: two columns are named {repeated[0]!r}. Rename one.")
-    layout.names, layout.end = names, end
-    return dataclasses.replace(layout, decimal=options.decimal or _decimal_mark(rows, layout))
+    if options.column_names:
+        layout.names = [name.strip() for name in options.column_names]
+        layout.end = _above_named_data(records, layout)
+    else:
+        layout.end = _header(records, path, options) if options.skip_rows is None else min(records)
+        layout.names = [n.replace(layout.mark, layout.delimiter) for n in records[layout.end]]
+    rows = {line: cells for line, cells in records.items() if line > layout.end}
+    if not options.column_names and _has_row_names(rows, lines, layout):
+        layout.names, layout.has_row_names = ["", *layout.names], True
+    for name, count in collections.Counter(layout.names).items():
+        if name and count > 1:
+            where = f"{path}, row {layout.end}"
+            raise ValueError(f"{where}: two columns are named {name!r}. Rename one.")
+    layout.decimal = options.decimal or _decimal_mark(rows, layout)
+    return layout
 
 
-def _sample(lines: list[str], layout: Layout) -> tuple[float, Layout, Records]:
-    """Starts with a score: the number of rows that have the most common width, if that is not 1."""
+def _sample(lines: list[str], layout: Layout) -> Records:
     above, records = layout.options.skip_rows or 0, {}
     reader = layout.reader(map(layout.marked, lines[above:][:_SAMPLE_LINES]), skipinitialspace=True)
     with contextlib.suppress(csv.Error):  # With the wrong delimiter, a wide row is too long a cell.
-        for cells in filter(lambda cells: any(map(str.strip, cells)), reader):
-            cells = [cell.replace(layout.mark, layout.delimiter).strip() for cell in cells]
-            records[above + reader.line_num] = cells
+        for cells in reader:
+            records[above + reader.line_num] = [cell.strip() for cell in cells]
+    return {line: cells for line, cells in records.items() if any(cells)}
+
+
+def _fit(records: Records, delimiter: str, options: Options) -> tuple[int, bool]:
+    """How many rows have the most common width, or that of `column_names`, if that is not 1."""
     widths = collections.Counter(len(cells) for cells in records.values() if len(cells) > 1)
-    score = max(widths.values(), default=0.5 * (layout.delimiter == ","))
-    return score + widths[len(layout.options.column_names)], layout, records
+    count = max(widths.values(), default=0) + widths[len(options.column_names)]
+    return count, not count and delimiter == ","
 
 
-def _header(records: Records, path: Path, options: Options) -> tuple[int, list[str]]:
+def _above_named_data(records: Records, layout: Layout) -> int:
+    """A file with `column_names` may still start with these names, or with a title."""
+    line, width = min(records), len(layout.names)
+    if list(map(folded, records[line])) == list(map(folded, layout.names)):
+        return line
+    if len(records[line]) == 1 and len(records[max(records)]) == width > 2:
+        warn(f"{layout.path}, row {line}, has a single cell, and is skipped as a title.")
+        return line
+    return layout.options.skip_rows or 0
+
+
+def _header(records: Records, path: Path, options: Options) -> int:
     """The row with the columns that the keywords name, or else the first that is no title."""
-    line, cells = next(iter(records.items()))
-    if names := [name.strip() for name in options.column_names]:
-        if is_title := len(cells) == 1 and len(records[max(records)]) == len(names) > 2:
-            warn(f"{path}, row {line}, has a single cell, and is skipped as a title.")
-        is_header = list(map(folded, cells)) == list(map(folded, names))
-        return line if is_header or is_title else options.skip_rows or 0, names
-    if options.skip_rows is not None:
-        return line, cells
+    # A title is emptier than the rows of data.
     filled = {line: sum(map(bool, cells)) for line, cells in records.items()}
-    usual = max((count, n) for n, count in collections.Counter(filled.values()).items())[1]
-    full = [line for line, n in filled.items() if n >= max(usual - 1, min(usual, 2))][:10]
+    usual = max(statistics.multimode(filled.values()))
+    full = [line for line in records if filled[line] >= max(usual - 1, min(usual, 2))][:10]
+    above = [line for line in records if line < full[0]]
     wanted = set(map(folded, options.named_columns()))
-    for candidate in (*full, *range(line, full[0])) if wanted else ():
-        if wanted <= set(map(folded, records.get(candidate, ()))):
-            return candidate, records[candidate]
-    numbers = [[cell for cell in records[row] if re.match(NUMBER_LIKE, cell)] for row in full]
-    # A title with a delimiter in it has other cells than the two rows that follow.
-    a, b, c = [len(records[row]) for row in full[:3]] if len(full) > 2 else [0, 0, 0]
-    first = int(a != b == c and not numbers[1] and bool(numbers[2]))
-    is_by_pandas = numbers[first] == list(map(str, range(max(len(numbers[first]), 3))))
-    if numbers[first] and not is_by_pandas:
-        if full[0] == line + 1 and not cells[0]:  # No title starts so, but an index's header does.
-            return line, cells
+    for line in full + above:
+        if wanted and wanted <= set(map(folded, records[line])):
+            return line
+
+    numbers = {line: [c for c in records[line] if re.match(NUMBER_LIKE, c)] for line in full}
+    line, widths = full[0], [len(records[line]) for line in full]
+    # A title with delimiters in it has another width than the header and the data below it.
+    if len(full) > 2 and widths[0] != widths[1] == widths[2]:
+        line = full[1] if numbers[full[2]] and not numbers[full[1]] else line
+    is_numbered = numbers[line] == list(map(str, range(max(len(numbers[line]), 3))))  # By pandas.
+    if numbers[line] and not is_numbered:
+        if above == [line - 1] and not records[line - 1][0]:  # An index's header, and no title.
+            return line - 1
         raise NoHeader(
-            f"{path}, row {full[first]}, holds {numbers[first][0]!r}, so it seems to be data and "
-            f"no header. Name the {len(records[full[first]])} columns with `column_names`, or set "
+            f"{path}, row {line}, holds {numbers[line][0]!r}, so it seems to be data and no "
+            f"header. Name the {len(records[line])} columns with `column_names`, or set "
             "`skip_rows` to the number of rows above the header."
         )
-    if full[first] > line and not any(numbers):
-        warn(f"Row {full[first]} of {path} is taken as the header. If it is not, set `skip_rows`.")
-    return full[first], records[full[first]]
+    may_be_header = any(filled[n] > 1 and len(records[n]) == len(records[line]) for n in above)
+    below = {pair for n in records if n > line for pair in enumerate(records[n]) if pair[1]}
+    may_be_data = 2 * len(below.intersection(enumerate(records[line]))) > len(records[line])
+    if may_be_header or may_be_data or (line > min(records) and not any(numbers.values())):
+        warn(
+            f"Row {line} of {path} is taken as the header. If it is not, set `skip_rows` or "
+            "`column_names`."
+        )
+    return line
+
+
+def _has_row_names(rows: Records, lines: list[str], layout: Layout) -> bool:
+    """R writes no name over its row names, which are distinct, and quoted or counted from 1."""
+    is_short = {len(cells) for cells in rows.values()} == {len(layout.names) + 1}
+    if not is_short or not any(cells[-1] for cells in rows.values()):  # A trailing delimiter.
+        return False
+    firsts = [cells[0] for cells in rows.values()]
+    is_quoted = lines[min(rows) - 1].startswith('"')
+    is_counted = firsts == [str(i + 1) for i in range(len(rows))]
+    if len(set(firsts)) < len(rows) or not (is_quoted or is_counted):
+        return False
+    if not (is_quoted and is_counted):
+        warn(f"The header of {layout.path} is a name short, so the first cells are row names.")
+    return True
 
 
 def _decimal_mark(rows: Records, layout: Layout) -> str:
@@ -144,27 +176,39 @@ def named_columns(
     table: Any, lines: np.ndarray, layout: Layout, before: dict[int, str] | None
 ) -> dict[int, str]:
     """By position, without unnamed ones that are empty or an index. Earlier rows gave `before`."""
-    pc, options, kept = arrow()[1], layout.options, {}
+    options, kept = layout.options, {}
     mentioned = set(map(folded, (*options.named_columns(), *options.drop_columns)))
     for i, given in enumerate(layout.names):
         name = given or f"column_{i + 1}"
         if given or name in mentioned or i in (before or ()):
             kept[i] = name
-        elif not (options.keep_columns or (i == 0 and layout.has_row_names)):
-            cells = pc.utf8_trim_whitespace(table[i])
-            is_value = ~as_mask(pc.match_substring_regex(cells, "^$" if i else r"^\d{0,18}$"))
-            if is_value.any() and before is not None:
-                raise ValueError(
-                    f"{layout.path}, row {lines[is_value.argmax()]}, has a value in column "
-                    f"{i + 1}, which has no name. Name it, or list {name!r} in `drop_columns`."
-                )
-            if is_value.any():
-                kept[i] = name
-                continue
-            index = cells.filter(pc.not_equal(cells, "")).cast("int64").to_numpy()
-            if np.any(np.diff(index) != 1) or (before is None and np.any(index[:1] > 1)):
-                warn(
-                    f"The first column of {layout.path} has no name, and is left out as an index, "
-                    f"but does not count the rows. Name it, or list {name!r} in `drop_columns`."
-                )
+        elif options.keep_columns or (i == 0 and layout.has_row_names):
+            continue
+        elif (row := _first_value(table[i], i == 0)) < 0:
+            if i == 0:
+                _warn_unless_counting(table[i], before is None, layout.path)
+        elif before is None:
+            kept[i] = name
+        else:
+            raise ValueError(
+                f"{layout.path}, row {lines[row]}, has a value in column {i + 1}, which has no "
+                f"name. Name it, or list {name!r} in `drop_columns`."
+            )
     return kept
+
+
+def _first_value(cells: Any, may_be_index: bool) -> int:
+    """The first row that holds anything but spaces or an index, or else -1."""
+    pc, filler = arrow()[1], r"^\s*\d{0,18}\s*$" if may_be_index else r"^\s*$"
+    return pc.index(pc.match_substring_regex(cells, filler), False).as_py()
+
+
+def _warn_unless_counting(cells: Any, is_start: bool, path: Path) -> None:
+    pc = arrow()[1]
+    cells = pc.utf8_trim_whitespace(cells)
+    index = cells.filter(pc.not_equal(cells, "")).cast("int64").to_numpy()
+    if np.any(np.diff(index) != 1) or (is_start and np.any(index[:1] > 1)):
+        warn(
+            f"The first column of {path} has no name, and is left out as an index, but does not "
+            "count the rows. Name it, or list 'column_1' in `drop_columns`."
+        )

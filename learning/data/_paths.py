@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +46,21 @@ _SPLIT_FOLDERS = ("train", "test", "val", "valid", "validation", "heldout", "hel
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|notice|sha256sums)\b", re.IGNORECASE)
 
 _TABLE_READERS = {"CSV": csv_batches, "Parquet": parquet_batches, "NPZ": npz_batches}
-# As Hugging Face, Spark, Dask, Arrow, Ray, Hive and BigQuery name the parts of one table.
 _SHARD = re.compile(
-    r"\d+-of-\d+|^part[-.]\d+|[0-9a-f]{32}[-_]\d+|^\d{6}_\d+$|(^|[-_])0{8}\d{4}$|^0{5}\d{3}$"
+    r"""\d+-of-\d+                   # Hugging Face
+    | ^part[-.]\d+ | part-[mr]-\d{5}  # Spark, Dask, Hadoop and Glue
+    | [0-9a-f]{32}[-_]\d+             # Arrow and Ray
+    | ^\d{6}_\d+$                     # Hive
+    | (^|[-_])0{8}\d{4}$              # BigQuery
+    | ^0{5}\d{3}$                     # Polars
+    """,
+    re.VERBOSE,
 )
+# A number or a UUID may name a client as well.
 _MAY_BE_SHARD = re.compile(
-    r"(^|^data|^export|^file|^output|part|shard|chunk|batch)[-_.]?\d+$", re.I
+    r"(^|^data|^export|^file|^output|part|shard|chunk|batch)[-_.]?\d+(_\d+)*$"
+    r"|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}",
+    re.IGNORECASE,
 )
 _PARTITION = re.compile(r"([^._=][^=]*)=(.*)")  # A folder of a partitioned table.
 
@@ -77,6 +86,8 @@ def read_path(path: Path, options: Options) -> FederatedDataset:
         if (wanted / MANIFEST).is_file():
             return read_path(wanted, _chosen(options))
         kind = _data_files(wanted, options)[0]
+        if kind in _TABLE_READERS:
+            _warn_of_unread(path, folders.values())
         splits = {n: _files_by_kind(folder, options).get(kind, []) for n, folder in folders.items()}
     else:
         kind, files = _data_files(path, options)
@@ -161,6 +172,11 @@ def _files_by_kind(folder: Path, options: Options) -> dict[str, list[Path]]:
 
 
 def _data_files(folder: Path, options: Options) -> tuple[str, list[Path]]:
+    if (folder / "_delta_log").is_dir():
+        warn(
+            f"{folder} is a Delta table, whose log is not read. If it has had updates, its files "
+            "also hold rows that were deleted or replaced. Export it as plain Parquet."
+        )
     found = _files_by_kind(folder, options)
     # Beside other data, JSON and text files are notes.
     for notes in ("text", "LEAF"):
@@ -180,10 +196,14 @@ def _data_files(folder: Path, options: Options) -> tuple[str, list[Path]]:
         if (twin := stems.setdefault(file.parent / unpacked_name(file).stem, file)) != file:
             raise ValueError(f"{twin} and {file.name} look like copies. Remove one of them.")
     if kind in _TABLE_READERS:
-        others = sorted(set(_entries(folder)) - set(files))
-        if unread := [path.name for path in others if _may_hold_rows(path)]:
-            warn(f"In {folder}, these are not read: {listing(unread, 10)}.")
+        _warn_of_unread(folder, files)
     return kind, files
+
+
+def _warn_of_unread(folder: Path, read: Iterable[Path]) -> None:
+    others = sorted(set(_entries(folder)) - set(read))
+    if unread := [path.name for path in others if _may_hold_rows(path)]:
+        warn(f"In {folder}, these are not read: {listing(unread, 10)}.")
 
 
 def _may_hold_rows(path: Path) -> bool:
@@ -223,6 +243,8 @@ def _read_table_files(
 ) -> Contents:
     """`rest` are the source's other splits, with which these files share columns and classes."""
     others = [path for paths in rest.values() for path in paths]
+    if options.is_new_rows:  # Predictions are matched to rows by their order.
+        files = sorted(files, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), str(p)))
     inner = npz_splits(files[0]) if kind == "NPZ" else []
     split = options.choose_split(inner, source) if inner else None
     if split is None and options.split_column is None:
@@ -233,6 +255,8 @@ def _read_table_files(
 
     def batches(paths: list[Path], split: str | None) -> Iterator[Batch]:
         for path in paths:
+            if _SHARD.search(path.stem) and not path.stat().st_size:
+                continue  # Spark writes an empty file for a part without rows.
             found = (
                 npz_batches(path, options, split) if split else _TABLE_READERS[kind](path, options)
             )

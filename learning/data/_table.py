@@ -22,7 +22,7 @@ from ._cells import (
     seem_numbers,
 )
 from ._cleaning import Cleaner, markers, may_have_gaps
-from ._client_ids import as_id_array, stable_order
+from ._client_ids import as_id_array
 from ._columns import Collector
 from ._contents import CLASS_LISTS, Contents
 from ._display import listing
@@ -35,11 +35,14 @@ from ._sources import (
     folded,
     match_column,
     matching,
+    warn,
 )
 from ._storage import mapping_of, take_rows, threaded_map
 
 Role = Literal["client", "split", "dropped", "numbers", "classes", "text"]
 _SAMPLE_ROWS = 1000
+# What Python, pandas, SAS, SPSS and Excel also write for no value, but which may be a name.
+_DOUBTFUL_IDS = ("None", "none", "Null", "NAN", "NaT", "na", ".", "-", "#NULL!", "#REF!", "#VALUE!")
 
 # The ids, their sizes, and the rows to take unless they are all in order.
 Grouping = tuple[np.ndarray, np.ndarray, np.ndarray | None]
@@ -164,10 +167,8 @@ class Table:
         by_role = {self._roles[name]: names for name, names in self._ids.items()}
         clients = by_role.get("client") or self._owners
         ids, sizes, order = grouping(clients, by_role.get("split"), self._options, source)
-        columns, names = (
-            self._collector.finish(order, None if order is None else _taking(order)),
-            {},
-        )
+        columns = self._collector.finish(order, None if order is None else _taking(order))
+        names = {}
         for name, column in self._classes.items():
             columns[name], names[name] = column.numbered(order, source)
         if not columns:
@@ -206,6 +207,7 @@ def read_table(
         raise ValueError(f"{source} has no rows of data.")
     contents = table.finish(source, cleaned(other_splits, Cleaner(options)))
     cleaner.warn_of_dropped_rows(source, contents)
+    cleaner.warn_of_unused_label_map(source)
     return contents
 
 
@@ -296,7 +298,7 @@ def grouping(
     read_ids: Callable[[], np.ndarray]
     if isinstance(clients, Names):
         names, owners = clients.finish()
-        read_ids = functools.partial(_ids, names, source)
+        read_ids = functools.partial(_ids, names, options.client_column, source)
     else:
         listed = as_id_array([0 if owner is None else owner for owner in clients])
         names, ranks = np.unique(listed, return_inverse=True)
@@ -307,7 +309,7 @@ def grouping(
     def order() -> np.ndarray | None:
         if not np.any(owners[1:] < owners[:-1]):
             return rows
-        return stable_order(owners) if rows is None else rows[stable_order(owners)]
+        return _by_owner(owners) if rows is None else rows[_by_owner(owners)]
 
     steps = order, read_ids, lambda: np.bincount(owners, minlength=len(names))
     ordered, ids, sizes = threaded_map(lambda step: step(), steps, len(owners))
@@ -316,11 +318,27 @@ def grouping(
     return ids[sizes > 0], sizes[sizes > 0], ordered
 
 
-def _ids(names: Any, source: object) -> np.ndarray:
+def _by_owner(owners: np.ndarray) -> np.ndarray:
+    """A stable order. Arrow sorts a small range by counting, so it is given ten bits at a time."""
+    pa, pc = arrow()
+    order = pc.sort_indices(pa.array(owners.astype(np.uint16) & 1023))
+    for shift in range(10, int(owners.max()).bit_length(), 10):
+        digits = pa.array((owners >> shift).astype(np.uint16) & 1023)
+        order = order.take(pc.sort_indices(digits.take(order)))
+    return order.to_numpy().view(np.int64)
+
+
+def _ids(names: Any, column: str | None, source: object) -> np.ndarray:
     ids = names.to_numpy(zero_copy_only=False)
     if ids.dtype != object:
         return as_id_array(ids)
     warn_of_lookalikes(ids, f"clients in {source}")
+    pa, pc = arrow()
+    for name in names.filter(pc.is_in(names, pa.array([*_DOUBTFUL_IDS, column], names.type)))[:1]:
+        warn(
+            f"{name.as_py()!r} is read as a client in {source}. If it stands for a missing id, "
+            "or repeats the header, list it in `missing_values`."
+        )
     return ids
 
 

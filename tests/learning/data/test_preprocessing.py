@@ -345,3 +345,37 @@ def test_every_row_of_the_heart_disease_table_is_used(shared, tmp_path, is_combi
     assert (train.sizes + test.sizes).tolist() == [303, 294, 123, 200]
     assert train.columns["y"].sum() + test.columns["y"].sum() == 509
     np.testing.assert_allclose(train.columns["x"].std(axis=0), np.ones(13), rtol=1e-4)
+
+
+def fitted_on(values):
+    table = {"site": [0, 0], "v": values, "y": [0, 1]}
+    train = data.load(table, client_column="site", label_column="y", keep_missing=True)
+    return data.Preprocessing.fit(train)
+
+
+def test_among_new_rows_of_one_column_an_empty_line_is_a_row(new):
+    with pytest.warns(UserWarning, match="row 3, is empty"):
+        assert fitted_on([1, 3]).read(new("v\n1\n\n3\n\n")).tolist() == [[-1], [0], [1]]
+
+
+def test_new_rows_in_numbered_parts_keep_their_order(tmp_path):
+    for i in range(11):
+        (tmp_path / f"part.{i}.csv").write_text(f"v\n{i}\n")
+
+    assert fitted_on([-1, 1]).read(tmp_path).ravel().tolist() == list(range(11))
+
+
+@pytest.mark.parametrize("names", [["False", "True"], ["FALSE", "TRUE"]])
+def test_the_booleans_of_new_rows_are_the_classes_that_a_file_spelled(names):
+    assert fitted_on(names).read({"v": [True, False]}).tolist() == [[-1, 1], [1, -1]]
+
+
+@pytest.mark.parametrize(
+    "change", [{"shape": [1e999]}, {"shape": [-1, -2]}, {"feature_names": ["v=a", "v=a"]}]
+)
+def test_a_file_with_an_impossible_shape_or_a_repeated_feature_is_damaged(tmp_path, change):
+    fitted_on(["a", "b"]).save(path := tmp_path / "p.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+
+    with pytest.raises(ValueError, match="is damaged"):
+        data.Preprocessing.load(path)

@@ -255,17 +255,107 @@ def test_only_the_kept_columns_are_looked_at(read):
         read(text, keep_columns=["p", "r"], **options)
 
 
-def test_a_code_written_with_and_without_a_decimal_point_is_one_class(read):
+def test_a_code_that_two_files_spell_differently_is_one_class(tmp_path):
+    write(tmp_path, {"a.csv": "thal\n6.0\n", "b.csv": "thal\n6\n7\n"})
+
     with pytest.warns(UserWarning, match=r"'6\.0' and '6' are read as one class"):
-        table = read("thal\n6.0\n6\n7\n", class_columns="thal")
+        table = load(tmp_path, class_columns="thal")
 
     assert table.classes == {"thal": ("6", "7")} and table.columns["thal"].tolist() == [0, 0, 1]
+
+
+def test_codes_that_one_file_tells_apart_stay_apart(read):
+    with pytest.warns(UserWarning, match="are different classes"):
+        table = read("icd\n250.0\n250\n", class_columns="icd")
+
+    assert table.classes == {"icd": ("250", "250.0")} and table.columns["icd"].tolist() == [1, 0]
+
+
+def test_a_label_map_that_names_no_label_gets_a_warning(read):
+    with pytest.warns(UserWarning, match="every row gets the label '0'"):
+        read("v,y\n1,yes\n2,no\n", label_column="y", label_map={"Yes": 1, "*": 0})
+
+
+def test_hugging_face_labels_are_mapped_by_their_names_and_minus_one_is_no_class():
+    metadata = {"huggingface": json.dumps({"info": {"features": {"y": {"names": ["no", "yes"]}}}})}
+    train, test = (pa.table({"v": [1, 2], "y": y}, metadata=metadata) for y in ([0, 1], [-1, -1]))
+
+    flipped = load(train, label_column="y", label_map={"yes": 0, "no": 1})
+
+    assert flipped.columns["y"].tolist() == [1, 0]
+    with pytest.raises(ValueError, match="label '-1' is not among"):
+        data.Preprocessing.fit(load(train, label_column="y")).apply(load(test, label_column="y"))
+
+
+@pytest.mark.parametrize("name", ["None", ".", "#NULL!", "site"])
+def test_a_client_that_may_be_no_client_gets_a_warning(read, name):
+    with pytest.warns(UserWarning, match="is read as a client.*`missing_values`"):
+        assert len(read(f"site,kind\nPeru,u\n{name},w\n", client_column="site")) == 2
+
+
+@pytest.mark.parametrize(
+    "text", ["p,x,s\ne,x,s\np,b,s\n", "site,,,y\na,no,none,u\nb,1,2,w\nb,1,2,w\n"]
+)
+def test_a_header_that_may_be_a_row_of_data_gets_a_warning(read, text):
+    with pytest.warns(UserWarning, match="taken as the header.*`column_names`"):
+        read(text)
+
+
+def test_stray_quotes_around_an_empty_line_get_a_warning(read):
+    with pytest.warns(UserWarning, match="rows 2 to 5, look like rows of their own"):
+        read('n,note,m\n1,",2\n\n3,a,4\n5,",6\n', text_columns="note")
+
+
+def test_a_very_long_text_may_be_in_an_untidy_file(read):
+    text, limit = "word\n" * 40_000, csv.field_size_limit()
+
+    table = read(f'n,text\n1,"{text}",\n2,5" tall\n', text_columns="text")
+
+    assert table.columns["text"].tolist() == [text, '5" tall']
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_untidy_rows_give_the_clean_table_and_keep_their_line_numbers(read, seed):
+    rng = np.random.default_rng(seed)
+    spellings = {"a": "a", ' "a" ': "a", '5"': '5"', '"b;c"': "b;c", '"d\n""e"': 'd\n"e'}
+    cells = rng.choice(list(spellings)[seed % 3 :], 30).tolist()
+    ends = rng.choice(["\n", "\n\n", "\n;;\n", ";\n", "\n ;\n"][: seed % 5 + 1], 30)
+    text = "kind;n;m\n" + "".join(f"{cell};{i};0{ends[i]}" for i, cell in enumerate(cells))
+
+    table = read(text, delimiter=";")
+
+    assert table.columns["n"].tolist() == list(range(30))
+    assert [table.classes["kind"][i] for i in table.columns["kind"]] == [*map(spellings.get, cells)]
+    with pytest.raises(ValueError, match=f"row {len(text.splitlines()) + 1}, column 'n'"):
+        read(text + "a;?;0", delimiter=";")
+
+
+def test_spark_may_leave_a_part_empty(tmp_path):
+    write(tmp_path, {"part-00000.csv": "", "part-00001.csv": "v\n1\n"})
+
+    assert plain(load(tmp_path)) == {0: {"v": [1]}}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["part-0.csv", "_delta_log/0.json"], "is a Delta table"),
+        (["train/a.csv", "more.csv"], r"not read: more\.csv"),
+        (["data_0_0_0.csv", "data_0_1_0.csv"], "read as a client"),
+        ([f"{digit * 32}.csv" for digit in "ab"], "read as a client"),
+    ],
+)
+def test_a_folder_that_may_mean_other_rows_or_clients_gets_a_warning(tmp_path, files, message):
+    with pytest.warns(UserWarning, match=message):
+        load(write(tmp_path, dict.fromkeys(files, "v\n1")))
 
 
 @pytest.mark.parametrize(
     "pattern",
     [
         "part.{}",
+        "run-17-part-r-0000{}",
         "part-0000{}-c000.snappy",
         "0123456789abcdef" * 2 + "-{}",
         "00000{}_0",
