@@ -74,7 +74,7 @@ class Cleaner:
             stored = {old: str(i) for i, old in enumerate(known) if not old.isdecimal()}
             labels = {stored.get(old, old): new for old, new in options.label_map.items()}
             olds = [old for old in labels if old != ANY]
-            self._has_named_label |= _is_among(cells, olds, batch.decimal).any()
+            self._has_named_label |= bool(_is_among(cells, olds, batch.decimal).any())
             column = cells = _mapped(cells, lacking, labels, batch.decimal)
         if matching(options.missing_as_class, [name]):
             lacking = is_missing(cells, markers(options, name))
