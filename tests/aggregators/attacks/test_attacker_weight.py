@@ -7,6 +7,7 @@ import pytest
 import fedjax_core as fc
 from fedjax_core import aggregators
 from fedjax_core.aggregators import attacks
+from fedjax_core.learning._runs._evidence import describe_factory
 
 # Clients 7 and 3 attack. The empty slot has an attacker's id too.
 COHORT = {"ids": [5, 7, 3, 3, 9, 4], "mask": [True, True, False, True, True, True]}
@@ -31,6 +32,8 @@ def measure(rule, attack=None):
 class NearZero(aggregators.AggregationFactory):
     """A user's rule: the mean of the values below 5."""
 
+    report = staticmethod(aggregators.report_weights)
+
     def create(self, value_type):
         def choose(clients):
             values, is_real = clients.padded()
@@ -39,9 +42,7 @@ class NearZero(aggregators.AggregationFactory):
 
         def step(state, value):
             result, chosen = fc.federated_map(choose, fc.federated_collect(value))
-            return fc.MeasuredProcessOutput(
-                state, aggregators.report_weights(result, chosen), state
-            )
+            return fc.MeasuredProcessOutput(state, self.report(result, chosen), state)
 
         return fc.AggregationProcess(
             fc.federated_computation(lambda: fc.federated_value((), fc.SERVER)),
@@ -69,6 +70,7 @@ class NearZero(aggregators.AggregationFactory):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_share_is_that_of_the_weights_in_the_result(rule, share):
     assert measure(rule) == pytest.approx(share)
 
@@ -79,10 +81,12 @@ def test_the_share_is_the_same_in_chunks_on_several_devices(rule):
         assert measure(rule) == pytest.approx(5 / 10 if rule == "mean" else 1 / 3)
 
 
+@pytest.mark.slow
 def test_a_rule_that_leaves_out_nan_gives_it_no_weight():
     assert measure("geometric_median", attacks.NaN()) == 0
 
 
+@pytest.mark.slow
 def test_the_geometric_median_weighs_by_the_distance_from_its_result():
     weights = 1 / np.maximum(np.abs(np.float32([1, 90, 0, 3, 7]) - 3), 0.5)
     point = 3.0
@@ -118,6 +122,17 @@ def test_a_second_pass_is_reported_and_not_the_first():
         return process.next(state, value, kept)
 
     assert measure(aggregators.wrap(MEAN, below_the_mean)) == pytest.approx(2 / 7)
+
+
+def test_a_report_is_no_change_to_a_saved_run():
+    class Silent(NearZero):
+        report = staticmethod(lambda result, weights: result)
+
+    before, after = (
+        describe_factory(attacks.SignFlip().wrap(rule, [0]), np.float32(0), 5, 4)["digest"]
+        for rule in (Silent(), NearZero())
+    )
+    assert before == after
 
 
 def test_weights_of_the_wrong_shape_are_refused():

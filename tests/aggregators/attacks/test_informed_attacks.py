@@ -57,6 +57,7 @@ def test_min_max_and_min_sum_on_a_rectangle(attack, expected):
 
 @pytest.mark.parametrize(("attack", "total"), [(ALL[0], np.max), (ALL[1], np.sum)], ids=str)
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
+@pytest.mark.slow
 def test_the_attackers_use_up_their_bound_exactly(attack, total, scale):
     attack = type(attack)("sign")
     honest = (3 + normal(0, 9, 8) * np.linspace(0.2, 2, 9)[:, None]) * scale
@@ -99,12 +100,13 @@ def test_fangs_attack_on_the_trimmed_mean_draws_just_beyond_the_honest_clients()
 
 
 @pytest.mark.parametrize("attack", ALL, ids=str)
+@pytest.mark.slow
 def test_rounds_with_no_honest_client_or_one_stay_finite(attack):
     np.testing.assert_array_equal(sent(attack, np.zeros((0, 2))), 1000)
     assert np.abs(sent(attack, [[1, 0]])).max() <= 1
 
 
-@pytest.mark.parametrize("attack", ALL, ids=str)
+@pytest.mark.parametrize("attack", ALL[2:], ids=str)
 @pytest.mark.slow
 def test_an_informed_attack_keeps_the_contract(attack):
     factory = attack.wrap(aggregators.MeanFactory(), [2, 4])

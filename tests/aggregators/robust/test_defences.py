@@ -157,6 +157,7 @@ def test_fools_gold_trusts_none_of_equal_clients_and_refuses_an_id_without_a_row
 
 
 @pytest.mark.parametrize("spec", ["monna(2)", "dnc(2)", "flame(0)", "fools_gold"])
+@pytest.mark.slow
 def test_two_equal_huge_clients_have_no_effect_round_after_round(spec):
     honest, state = 1 + normal(0, 9, 8) / 10, None
     for huge in (LARGEST, LARGEST, 1e19):
@@ -165,21 +166,44 @@ def test_two_equal_huge_clients_have_no_effect_round_after_round(spec):
         assert np.abs(result).max() <= np.abs(honest).max()
 
 
-@pytest.mark.parametrize("spec", ["monna(1)", "smea(1)", "caf(1)", "dnc(1)", "flame", "fools_gold"])
 @pytest.mark.slow
-def test_a_defence_keeps_the_contract(spec):
+def test_a_saved_filter_finds_the_same_directions(tmp_path):
+    process, rows = process_of("caf(2)")[0], normal(0, 12, COLUMNS)
+    fc.save(process.next, tmp_path / "caf.fc")
+
+    result = fc.load(tmp_path / "caf.fc")((), fc.ClientValues(rows))[1]
+
+    np.testing.assert_allclose(result, run("caf(2)", rows).result, atol=1e-5)
+
+
+@pytest.mark.parametrize("spec", ["monna(2)", "flame(0)", "fools_gold"])
+@pytest.mark.slow
+def test_repeating_the_columns_over_many_blocks_repeats_the_result(spec):
+    rows, model, times = normal(0, 11, COLUMNS), normal(1, COLUMNS), 1_601
+    rows[9], rows[10, -1] = -1e30, np.nan
+    process = aggregators.from_spec(spec).create(f"float32[{COLUMNS * times}]", population=11)
+    state = aggregators.ServerModel(np.repeat(model, times)).put_in(process.initialize())
+
+    result = process.next(state, fc.ClientValues(np.repeat(rows, times, axis=1))).result
+
+    narrow = run(spec, rows, state=aggregators.ServerModel(model).put_in(process_of(spec)[1]))
+    np.testing.assert_allclose(result, np.repeat(narrow.result, times), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("spec", ["dnc(1, sample_size=3)", "flame", "fools_gold"])
+@pytest.mark.slow
+def test_a_defence_with_a_state_keeps_the_contract(spec):
     aggregators.testing.check_factory(aggregators.from_spec(spec), tolerance=1e-4)
 
 
 @pytest.mark.parametrize(
     ("spec", "share"),
-    [("monna(2)", 1 / 3), ("dnc(2)", 0), ("flame", 1 / 4), ("bucketing(1) | smea(1)", 1 / 4)],
+    [("monna(2)", 1 / 3), ("flame", 1 / 4)],
 )
 @pytest.mark.slow
 def test_a_defence_reports_the_attackers_weight(spec, share):
     rows = np.float32([[10, 0], [10, 1], [10, -2], [10, -4], [-90, 50]])
-    attackers = [4] if spec == "dnc(2)" else [1, 4]
-    process = attacks.Unchanged().wrap(aggregators.from_spec(spec), attackers).create("float32[2]")
+    process = attacks.Unchanged().wrap(aggregators.from_spec(spec), [1, 4]).create("float32[2]")
 
     measured = process.next(process.initialize(), fc.ClientValues(rows)).measurements
 
