@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 import fedjax_core as fc
 from fedjax_core._util._checks import check_optimizer
 from fedjax_core._util._trees import any_key, cast_like, widen
-from fedjax_core.aggregators import AggregationFactory, ServerModel, report_weights
+from fedjax_core.aggregators import AggregationFactory, ServerModel, SumFactory, report_weights
 
 from ._evaluation import check_eval_data
 from ._round import Client
@@ -74,6 +74,10 @@ def _pooled(root_data: Any) -> FederatedDataset:
 class _FLTrust(AggregationFactory):
     server: Client
     optimizer: optax.GradientTransformation
+
+    def upload_bits(self, value_type: Any, weight_type: Any = None) -> int:
+        """A client sends its update alone, since it is the server that judges it."""
+        return SumFactory().upload_bits(value_type)
 
     def create(
         self, value_type: Any, weight_type: Any = None, *, population: int | None = None

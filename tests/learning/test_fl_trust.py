@@ -48,6 +48,7 @@ def test_under_an_attack_it_streams_and_reports_the_attackers_share_of_trust():
 
     assert out.measurements["attacker_weight"] == pytest.approx(0.6 / 1.6)
     assert attacked.streams("float32[2]")
+    assert attacked.upload_bits("float32[2]") == 2 * 32 + 32  # The update, and clipping's count.
 
 
 def test_memory_is_flat_in_the_cohort():
