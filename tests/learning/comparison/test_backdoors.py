@@ -405,3 +405,14 @@ def test_a_bad_backdoor_is_refused_before_any_training(arguments, message, monke
 def test_other_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.slow
+def test_a_backdoor_runs_under_example_privacy_on_data_that_stays_on_the_host():
+    private = aggregators.privacy.DPSGD(0.5, 2.0)
+    given = {"algorithm": functools.partial(ALGORITHM, local_steps=2, example_privacy=private)}
+    given |= {"rules": "client_momentum(0.5) | mean", "rounds": 4, "train": TRAIN.keep_on("host")}
+
+    clean, attacked = compare(["none", learning.Backdoor(TRIGGER, 1, boost=3)], **given).cells
+
+    assert attacked["attack_success"] > 0.9 and attacked["epsilon"] == clean["epsilon"] > 0
