@@ -184,6 +184,7 @@ def _with_fl_trust(
     root = train.filter(lambda _: is_root)
 
     def spec_at(spec: str, learning_rate: Any) -> str:
+        steps: dict[str, Any]
         if settings.algorithm == "fed_sgd":  # Its clients send a gradient, and so must the server.
             optimizer, steps = optax.sgd(1.0), {"batch_size": size}
         else:
