@@ -51,7 +51,8 @@ class CodedLeaf:
     Attributes:
       values: The array as the server would decode it, in at least float32.
       kept: Which entries are sent: a mask, or a scalar `True` for all. The others are zero.
-      entries: How many entries are sent. It must not depend on the values.
+      entries: How many entries are sent. It must not depend on the values. A sparsifier that keeps
+        `k` gives `min(leaf.entries, k)`.
       entry_bits: The bits of each of them.
       index_bits: The bits that say which entries these are.
       scale_bits: The bits of all else that decoding needs, such as scales.
@@ -84,6 +85,12 @@ class Compressor(Surrounding):
 
     That is enough for `upload_bits`, for `ErrorFeedbackFactory`, and for nesting with other
     compressors. It is weighted if its inner factory is, and keeps that factory's epsilon.
+
+    Compressors that are nested directly in each other form a chain, and share one code. That code
+    counts in `upload_bits`, unless the inner factory's own upload is shorter or is a secure sum. A
+    rotation, error feedback or a later chain codes the value afresh, so a rotation after a
+    quantizer sends dense floats. Values must be floating, and half precision is compressed in
+    float32. Random numbers for single entries come from a hash that is not cryptographic.
 
     Attributes:
       inner_agg_factory: Aggregates the decoded values. `None` stands for `SumFactory()`.

@@ -23,7 +23,10 @@ class ErrorFeedbackFactory(Compressor):
 
     The residual is the error of all the compressors that are nested directly inside. A client of
     weight 0, or whose error is not finite, keeps its old residual. The residuals are a table in
-    the state, so `create` needs `population`.
+    the state, so `create` needs `population`. Put it outside `MeanFactory`, where it sees weights.
+
+    The table, `state["residuals"]`, holds a float32 copy of the value for each client. A call of
+    `next` makes a second table, whereas `simulate` overwrites the table in place.
 
     Attributes:
       inner_agg_factory: Any `Compressor`, such as `TopKFactory(0.01, MeanFactory())`.

@@ -259,7 +259,9 @@ class Discretization(Compressor):
 class DeterministicDiscretizationFactory(Discretization):
     """Rounds each entry to the nearest multiple of `step_size`, ties to even, and sums int32.
 
-    The result is NaN if a client holds NaN or Inf, or if the total could overflow int32.
+    The result is NaN if a client holds NaN or Inf, or if the total could overflow int32. For that
+    test each client sends its largest magnitude in steps, as one float, and these must add up to
+    less than 2.1e9. So it also stops totals that would have cancelled. Use a larger step, or clip.
 
     Attributes:
       step_size: The distance between two levels.

@@ -34,6 +34,17 @@ class PrivacyAccountant:
     must pass through a mechanism. Otherwise it raises a `ValueError` with the reason. If clients
     keep a state of their own, `"fixed"` sampling earns no credit, and their visits count.
 
+    In a loop of your own, the sampling that you state must be the one that you run. If a wrapper
+    declares `per_client=True` and cannot be traced for a vector, its word is taken. To check the
+    real thing, give a process, such as `factory.create(value_type)`.
+
+    Each use of a mechanism is paid for. Gaussian mechanisms on one cohort count as a single query.
+    Mechanisms of other kinds that share a Poisson sample get no credit for the sampling.
+
+    The graph does not show the inside of a `federated_map`, so each of its outputs counts as
+    depending on all its inputs. Compute exact metrics in other calls than the state. Inside such a
+    call, it is up to you to keep a mechanism's new state and to leave its key alone.
+
     Args:
       aggregator: A factory, which is traced for a vector of float32. Or a process whose `next` has
         its types: an aggregation process, or any that gives `(state, metrics)`.
@@ -86,7 +97,11 @@ class PrivacyAccountant:
         return event
 
     def epsilon(self, rounds: int, delta: float) -> float:
-        """An upper bound on epsilon after so many rounds. Without noise it is infinite."""
+        """An upper bound on epsilon after so many rounds. Without noise it is infinite.
+
+        A noise multiplier below 0.001 counts as no noise. A PLD is rounded pessimistically, on a
+        grid of 1e-4 or, where the privacy loss is large, on a coarser one.
+        """
         events = undominated(self._worst_events(rounds))
         return max(epsilon_of(event, delta, self._asked_method) for event in events)
 
@@ -326,7 +341,8 @@ def calibrate_noise(
 ) -> float:
     """The least noise multiplier, to about 0.01%, whose epsilon is at most `epsilon`.
 
-    The other arguments are those of `aggregators.epsilon`.
+    The other arguments are those of `aggregators.epsilon`. It is for the Gaussian mechanism alone,
+    and leaves no budget for a noisy bound around that.
     """
     check_above_zero(epsilon=epsilon)
     check_count(rounds=rounds)

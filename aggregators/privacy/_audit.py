@@ -107,10 +107,15 @@ def audit(
     the others. The coins are guessed from the result. In a round before it all send zeros, which
     shows any noise that is used twice.
 
+    The attack is made with single entries and with dense vectors, and with four numbers of guesses.
+    The best of the eight is reported, and the confidence allows for that choice. The claim is the
+    factory's epsilon for a client that takes part in one of two rounds, without sampling.
+
     Args:
       factory: It gets vectors of float32, with weight 1 if it takes weights.
       delta: Above 0 and below 1.
-      canaries: The number of clients, and of entries in a vector: from 64 to 16,384.
+      canaries: The number of clients, and of entries in a vector: from 64 to 16,384. More raise
+        the ceiling a little, and the time grows with their square.
       norm: The L2 norm of a canary. It should be above the clip, and below a bound for zeroing.
       confidence: That the lower bound is one.
       seed: Decides the coins, and the keys in the factory's state.

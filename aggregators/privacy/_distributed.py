@@ -59,6 +59,15 @@ class DistributedFactory(AggregationFactory):
     Epsilon depends on the number of entries, and on the clients that really take part. A value that
     holds NaN or Inf becomes zeros before the noise.
 
+    Epsilon comes from the papers' bounds on Rényi divergences, so it is somewhat above that of
+    central Gaussian noise. To plan for one model, give `PrivacyAccountant` the process from
+    `create`. For the bare factory, its figure holds for any number of entries. Both assume the
+    expected cohort, unless you call `for_clients`.
+
+    The scale lets about one entry in 10,000 wrap around the modulus if the expected clients all
+    send the same value. That costs accuracy, and not privacy. The server divides by the clients
+    that took part, and measures `l2_clip`, `scale_factor` and `actual_num_clients`.
+
     Attributes:
       noise_multiplier: The deviation of the noise on the sum of the expected clients, over `clip`.
       expected_clients_per_round: Each client adds this share of the noise's variance.
@@ -66,7 +75,8 @@ class DistributedFactory(AggregationFactory):
       bits: Of each entry that is sent and summed, from 1 to 22.
       mechanism: `"distributed_skellam"`, or `"distributed_dgauss"` for discrete Gaussian noise.
       rotation_type: `"hd"` for the Hadamard transform, or `"dft"` for the Fourier transform.
-      beta: Bounds the chance that rounding makes a value too long, so that it is done again.
+      beta: Bounds the chance that rounding makes a value too long, so that it is done again. At 0
+        none is repeated, so rounding has no bias, but epsilon is larger.
       max_scale: Limits the factor on the values before they are rounded, which is otherwise as
         large as `bits` allow.
       auto_l2_clip: Whether `clip` is only the first, and then follows the median norm. The clients'

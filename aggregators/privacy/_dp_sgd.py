@@ -31,6 +31,9 @@ class DPSGD:
     A step takes each of a client's `n` examples with the chance `batch_size / n`, which is at most
     1. It clips each gradient, sums, adds noise and divides by the expected count.
 
+    A batch is never cut short, and an empty one still gets its noise and its step. An example whose
+    loss or gradient is not finite adds nothing, and counts in the metric `rejected_examples`.
+
     Attributes:
       noise_multiplier: The deviation of the noise on the sum, over `clip`. It may be a dict by the
         number of a client's examples. A client then gets the entry for the largest number that it

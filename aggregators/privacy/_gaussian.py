@@ -70,7 +70,10 @@ class DifferentiallyPrivateFactory(AggregationFactory):
     Build it with `gaussian_fixed` or `gaussian_adaptive`, or for noise that is correlated over
     rounds with `correlated`, `tree_aggregation` or `tree_adaptive`. It is unweighted. A value that
     holds NaN or Inf becomes zeros. In a copy from `dataclasses.replace`, the noise follows the new
-    settings.
+    settings. Half precision is clipped, summed and noised in float32.
+
+    Without a seed, fresh entropy is drawn once, when a process is created. So every `initialize()`
+    of that process starts the same noise, unless `fc.reseed` replaces the keys.
 
     Attributes:
       noise_multiplier: Of the whole mechanism: what the accountant is given.
@@ -162,6 +165,9 @@ class DifferentiallyPrivateFactory(AggregationFactory):
         seed: int | None = None,
     ) -> Self:
         """Clips to a privately estimated quantile of the norms. It measures the next round's clip.
+
+        With the noise multiplier z and the count's deviation s, the sum gets the multiplier
+        `(z**-2 - (2 * s)**-2)**-0.5`. The measurement is `dp_query_metrics/clip`.
 
         Args:
           noise_multiplier: For the sum and the count together. The sum gets a little more noise

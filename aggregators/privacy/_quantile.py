@@ -38,7 +38,7 @@ class PrivateQuantileEstimationProcess(fc.EstimationProcess):
 
     It reports `multiplier * estimate + increment`. Each round multiplies the estimate by
     `exp(-learning_rate * (share - target_quantile))`, where `share` is the fraction of clients at
-    or below it. NaN and Inf count as above.
+    or below it. NaN and Inf count as above. The estimate stays between 1e-30 and 1e30.
     """
 
     _description = "PrivateQuantileEstimationProcess(...)"

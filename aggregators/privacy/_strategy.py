@@ -20,6 +20,9 @@ class Strategy(abc.ABC):
 
     A strategy is a matrix C. The results x of all rounds are released as C x + z, with independent
     normal z, and each round's noisy result is estimated from what has been released by then.
+
+    A subclass defines `buffers`, `next` and `sensitivity`. Nothing checks the sensitivity against
+    the noise. If C is banded, also define `bands`, so that `CyclicPoisson` sampling earns credit.
     """
 
     @property

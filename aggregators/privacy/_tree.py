@@ -61,7 +61,10 @@ class Tree(Strategy):
     def sensitivity(
         self, rounds: int, min_separation: int = 1, max_participations: int | None = None
     ) -> float:
-        """As in `Strategy`. It is exact unless a search would take seconds, and then is a bound."""
+        """As in `Strategy`. It is exact unless a search would take seconds, and then is a bound.
+
+        It may also be a bound if the run has more than about 256 trees.
+        """
         rounds, separation, visits = checked_pattern(rounds, min_separation, max_participations)
         first = min(rounds, self.restart_warmup or self.restart_frequency)
         whole, last = divmod(rounds - first, self.restart_frequency)
