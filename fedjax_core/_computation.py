@@ -129,6 +129,10 @@ class Computation(TypedFunction):
 
         Returns the last state, and an iterator that fetches the outputs when it is first read.
         With `donate` the arrays of `state` may be overwritten, and must not be used again.
+
+        The inputs must have one type, and the results do not depend on how they are split among
+        calls. A computation whose results hold sequences or values at the clients runs one round at
+        a time.
         """
         executor = self._executor or current_executor()
         outputs: list[Any] = []
@@ -174,6 +178,20 @@ def federated_computation(*arguments: Any) -> Any:
     Use it as `@federated_computation(*types)`, with one type a parameter, or call it as
     `federated_computation(function, *types)`. Types that are left out, or `None`, are inferred at
     each call: `ClientValues` and cohorts are at the clients, and all else is at the server.
+
+    The declared type decides what a list in an argument means: first the clients, and then a
+    struct, a sequence or a tensor. Python and NumPy numbers take the declared dtype if that keeps
+    their value, up to rounding. A JAX array must already have that dtype.
+
+    A local function keeps the meaning that it had when the body ran. If it must be traced again, as
+    for a new `?` size, its variables get their old values back meanwhile, up to 20,000 values or 20
+    MB of arrays. If it still differs from its first trace, the call raises a `RuntimeError`. That
+    check cannot see into a host callback, a derivative rule that only an outer `grad` uses, or a
+    `jax.jit` helper or `scan` body whose trace JAX reuses. It also misses a change that matters
+    only at some sizes. Keep what such code reads constant, or pass it as an argument.
+
+    A local function may itself call a computation on `ClientValues` that it makes. Those clients
+    run on one device.
     """
     return _decorate(arguments, is_local=False)
 

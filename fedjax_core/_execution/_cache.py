@@ -15,6 +15,10 @@ def use_compilation_cache(directory: str | os.PathLike[str] | None = None) -> No
     It turns on JAX's persistent cache, for all that this process compiles from now on. The folder
     holds machine code, so only people whom you trust should be able to write to it.
 
+    You can call it at any time, but not on several hosts, and not before
+    `jax.distributed.initialize` either. Programs that compile in under 0.1 s are not kept.
+    `JAX_ENABLE_COMPILATION_CACHE=false` turns the cache off.
+
     Args:
       directory: By default, the one that JAX has been given, as by `JAX_COMPILATION_CACHE_DIR`, or
         else `fedjax-core/compiled` in `XDG_CACHE_HOME` or `~/.cache`.

@@ -92,6 +92,23 @@ class BaseExecutor:
 class Executor(BaseExecutor):
     """Compiles a computation to one XLA program that streams clients through the devices.
 
+    Select it by `with executor:` or `computation.with_executor(executor)`. The logger `fedjax_core`
+    reports the devices and chunk sizes of each program at level `INFO`. A program that cannot fit
+    in `device_memory()` raises a `MemoryError`.
+
+    With `devices_per_client`, an array that you have sharded is split along the same axis, if the
+    size of a group divides it. Any other matrix is split along the longest axis that allows it, and
+    results come back split in the same way. Vectors and the clients' data stay whole. Without
+    `devices_per_client`, a sharded argument is copied whole to every device, with a warning.
+
+    A call may return before the devices have finished, but you may change a NumPy argument at once.
+    A result that is only an argument, such as a frozen weight, is not copied, except under your own
+    `jax.jit`. A result that several devices computed is committed to them, so JAX will not mix it
+    with arrays that are committed to other devices.
+
+    On a CPU the executor sets a few options of XLA. A flag that you name in `XLA_FLAGS` keeps your
+    value.
+
     Attributes:
       chunk_size: How many clients are `vmap`ped together; 1 runs them one after another. By
         default, a width that suits the backend and the size of a client's work.

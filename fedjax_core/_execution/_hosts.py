@@ -1,4 +1,9 @@
-"""Several processes: which clients each runs, and that they all run the same thing."""
+"""Several processes: which clients each runs, and that they all run the same thing.
+
+A process reads only the rows of its own clients. It needs every row if the computation returns or
+collects sequences, uses `federated_reduce`, or runs under `jit`. The first call of each program
+compares its arguments across the processes, and raises if they differ.
+"""
 
 import heapq
 import zlib

@@ -82,7 +82,11 @@ def to_server(op: Any, ref: Ref, *settings: Ref, result: Type | None = None) -> 
 
 
 def federated_sum(value: Any) -> Value:
-    """The sum over the clients. Integers wrap around; with no clients it is zero."""
+    """The sum over the clients. Integers wrap around; with no clients it is zero.
+
+    Half precision is added in float32. A long floating sum carries its rounding error along, so it
+    stays accurate over a million clients.
+    """
     fix = "To count booleans, convert them first, as in federated_map(jnp.int32, value)."
     ref = client_tensors(value, "federated_sum", (jnp.number,), "numbers", fix)
     return to_server(Sum("federated_sum"), ref)
@@ -150,6 +154,8 @@ def federated_aggregate(
 
     The executor chooses the groups, so `merge` must be associative and commutative, with `zero`
     as its identity.
+
+    An accumulator that changes shape runs only under `EagerExecutor`.
     """
     call = "federated_aggregate"
     ref, start, accumulator = _over_clients(value, zero, accumulate, call)

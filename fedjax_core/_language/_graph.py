@@ -30,6 +30,9 @@ class Graph:
     """The steps of a computation, in order, without dead work or repeated broadcasts.
 
     `str` prints it, `nodes` lists the steps, and `Computation.from_graph` makes it callable.
+
+    To follow the data, read the `inputs` and `outputs` of the graph and of each node. They hold one
+    variable for each leaf, which has its `type` and the `node` that made it.
     """
 
     def __init__(self, name: str, parameters: Mapping[str, Ref], result: Ref, born: int) -> None:

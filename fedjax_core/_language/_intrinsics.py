@@ -140,6 +140,8 @@ def federated_check(value: Any, condition: Any, message: str) -> Value:
 
     `condition` is a boolean scalar, placed like `value`. At the clients it must hold for all.
     The check runs only if its result is used.
+
+    Under `jit`, a failure raises JAX's own runtime error, with the same message.
     """
     call = "federated_check"
     checked, holds = zipped(to_ref((value, condition)), call, ["value", "condition"]).fields()

@@ -1,4 +1,10 @@
-"""The file: an uncompressed zip of a JSON manifest and numbered blobs."""
+"""The file: an uncompressed zip of a JSON manifest and numbered blobs.
+
+The manifest has `format`, `version`, `jax`, `kind` and `content`. Each of `blobs/0`, `blobs/1` and
+so on is a serialized `jax.export.Exported`, or an array's little-endian bytes in row-major order. A
+key takes two uint32. The zip's checksums catch damage, and each declared size is checked against
+the file before memory is taken.
+"""
 
 import contextlib
 import hashlib

@@ -1,4 +1,10 @@
-"""Types and values as JSON and arrays. No class of the user's is named, so none is imported."""
+"""Types and values as JSON and arrays. No class of the user's is named, so none is imported.
+
+Types are a table, in which each comes after its parts and names them by position. In a file of the
+kind `type`, the last one is the saved one. A value is a tree of nodes of the kinds `array`,
+`host_array`, `number`, `struct`, `clients`, `ragged` and `sequence`. An array is its `dtype`,
+`shape` and `blob`.
+"""
 
 import collections
 import functools

@@ -20,6 +20,24 @@ def save(computation: Any, path: str | os.PathLike[str]) -> None:
 
     A computation needs declared types, or `.specialize(*arguments)`. If saving fails, a file
     that was at `path` stays as it was.
+
+    Captured arrays, seeds and JAX's settings are fixed when you save. Default arguments, the
+    docstring, `with_executor` and labels are not kept. The code is exported for CPU, CUDA and TPU,
+    but has been tested only on CPUs. It includes the paths of your source files, unless JAX's
+    option `jax_traceback_in_locations_limit` is 0.
+
+    One program must serve every `?` size, so a function may compute with `x.shape[0]` but not
+    branch on it or call `len(x)`. `save` also compares the program with the function at a few
+    sizes, unless the function takes or returns a lazy sequence. Declare the sizes of a function
+    that tests `type(n) is int`, catches the error of a symbolic size, or reads
+    `Sequence.max_length`, which is `None` while it is saved.
+
+    A value keeps its bits, ids and mask. Of a cohort, only its own rows are stored. Strings are
+    refused, so make a type with `to_type` to save it.
+
+    Raises:
+      TypeError: The computation has a host callback, a traced value, a parameter of unknown rank,
+        Python code that depends on an unknown size, or an operation that JAX cannot export.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"fc.save takes the path second, but got a {type(path).__name__} there.")
@@ -38,6 +56,21 @@ def load(path: str | os.PathLike[str]) -> Any:
     """The computation, type or value that `save` wrote.
 
     A computation's file holds compiled code, so load only files from a source that you trust.
+
+    A loaded computation runs on every executor, under `jit` and `vmap`, and inside other
+    computations. It differs from the original in these ways:
+
+    - It cannot be differentiated, although gradients inside it are kept.
+    - The clients of a chunk run one after another, and `print` and `pdb` do not reach its
+      functions.
+    - No `?` size may be 0, and sizes that a function combines must be equal.
+    - A lazy sequence that you pass must have a bound, and must not be shuffled.
+    - It runs with the static fields that it was saved with, and ignores those of an argument.
+
+    No class is stored. Tuples, lists, dicts and `Struct`s come back as they were. A named tuple
+    comes back as one of the class `Fields`, and any other pytree node as a `Struct`. The leaves
+    keep their order, so `jax.tree.unflatten` restores your own classes. A 64-bit array comes back
+    in NumPy if `jax.enable_x64` is off.
 
     Raises:
       ValueError: The file is empty, truncated, damaged, foreign or of a newer format, or it

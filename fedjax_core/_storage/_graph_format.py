@@ -1,4 +1,11 @@
-"""A graph as JSON. Leaves are numbered in order: the parameters', then each step's."""
+"""A graph as JSON. Leaves are numbered in order: the parameters', then each step's.
+
+A computation has `name`, `parameters`, `steps`, `result`, `functions` and a table of `types`. A
+step has an `op`, the intrinsic's `name`, the messages of its `checks`, its `arguments` and its
+`type`. The ops are `constant`, `move`, `client_ids`, `local`, `collect`, `sum`, `mean`, `extremum`,
+`fold`, `secure_sum` and `secure_modular_sum`. The function that draws fresh entropy is stored by
+name, as `"built_in": "fresh_key"`.
+"""
 
 from typing import Any
 

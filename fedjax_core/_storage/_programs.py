@@ -3,6 +3,15 @@
 A program knows only arrays. Plain rows enter it as their shared columns, a start, a length and a
 bound. A lazy view that one function hands to the next enters as the arrays that it holds, and its
 code is part of the receiver.
+
+A function's `program` takes its `captured` arrays, and then the arrays of each leaf of its
+parameters. `outputs` picks the result's arrays from these and from what the program returns, so an
+array that is only handed on is not copied. A captured 64-bit array is part of the program if the
+function's signature has no 64-bit type.
+
+A sequence's start and length are int32, and its bound is the shape of an empty `bool[bound,0]`. A
+lazy view (`takes_view`, `views`) has an empty `bool[size,0]` for each unknown size before its
+arrays. Outside a function, the programs `length`, `element` and `bound` read it.
 """
 
 import itertools

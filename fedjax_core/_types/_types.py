@@ -276,6 +276,11 @@ _DTYPE_NAME = re.compile(r"bool|str|key<\w+>|(?:u?int|b?float|complex)\d\w*")
 def to_type(spec: Any) -> Type:
     """Makes a type from a string, a dtype, an array's shape and dtype, or a container of these.
 
+    A `dict` is typed in sorted order, while an `OrderedDict`, a named tuple and a `Struct` keep
+    their order. The values of a type string with named fields are held in an `OrderedDict`. In a
+    string, quote any name that is not an identifier. A string may be nested 64 deep. Tensors of
+    `str` exist as types, but cannot be run.
+
     >>> print(to_type({"w": "float32[2,?]", "step": jnp.int32}))
     <step=int32,w=float32[2,?]>
     """

@@ -3,6 +3,8 @@
 A matrix product with a handful of columns leaves most of a vector register idle, and its patches
 are gathered in short runs. So several neighbours in a row of the result become the channels of one
 pixel. They share one wider patch, and the kernel becomes a band of shifted copies of itself.
+
+The band's zeros multiply the whole patch, so a NaN or an infinity also reaches those neighbours.
 """
 
 import dataclasses

@@ -2,6 +2,15 @@
 
 XLA gives a convolution a layout that its fast kernels accept only outside loops, and a round is
 all loops. So each convolution is computed here from operations that are fast anywhere.
+
+The shapes decide the method: `_winograd` for 3 x 3 windows with many channels, `_bands` for few
+output channels, `_depthwise` for one channel a group, and otherwise `_patches`. The first two serve
+only sums in float32, and are left out under `precision="highest"`. Other groups run one after
+another.
+
+With any method, an infinite or NaN weight that meets only padding, or the holes of a dilated image,
+may or may not give NaN. Clients that are mapped together pay for transposes around each
+convolution, so a chunk of one client is the fastest.
 """
 
 import functools

@@ -1,4 +1,10 @@
-"""The list of rewrites that make a program fast on a CPU."""
+"""The list of rewrites that make a program fast on a CPU.
+
+Symbolic shapes, and arrays that are sharded over an explicit mesh axis, are left to XLA. So are the
+operations in `custom_jvp` and `custom_vjp` rules when a whole round is differentiated from outside,
+because those rules are traced after the rewrites. Gradients that are taken within the round are not
+affected.
+"""
 
 from typing import Any
 

@@ -3,6 +3,11 @@
 The step is wrapped in one primitive, which means the same and is planned only when it is lowered.
 It is read into a graph of views (`_views`), whose sums and products are simplified on the way
 (`_algebra`), and the graph is cut into kernels (`_kernels`).
+
+The plan follows sums and products, and knows no layer by name. It changes only the order of
+additions, so a formula that was written to avoid cancellation or overflow still does. A step is
+left to XLA if it has effects, or if XLA divides it among devices. Attention still stores its whole
+matrix of weights.
 """
 
 import collections

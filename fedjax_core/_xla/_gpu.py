@@ -2,6 +2,10 @@
 
 `vmap` turns them into one grouped convolution, which cuDNN often runs group by group, in thousands
 of small launches. As products of patches they become one batched matrix product.
+
+The tests run this rewrite only on a CPU. It is limited to the sizes of layer for which the same
+products, written by hand, have run on a GPU. Kernels that all lanes share, and chunks of one, stay
+with cuDNN.
 """
 
 import functools

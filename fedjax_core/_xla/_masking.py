@@ -52,6 +52,13 @@ def without_padding(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any, 
     A function that treats each row alone is called as it is. Sums and means across the batch, of
     which BatchNorm is made, are masked. Python can do anything with a batch's size, so either way
     is proved right for every size. Where that fails, the function is compiled on the short batch.
+
+    The proof usually takes four traces, one of them with a symbolic batch size. A function that
+    needs the size as a Python number, as `len(x)` does, is traced for every size. One that catches
+    the error of a symbolic size, or tests `type(n) is int`, can hide a branch from the proof.
+
+    Noise, as in dropout, equals that of the short batch if the rows are on its first axis.
+    Otherwise it has the same distribution.
     """
     plans: dict[Hashable, _Plan] = {}
 

@@ -1,4 +1,8 @@
-"""Makes pooling and its gradient fast on a CPU, as elementwise work on slices of the images."""
+"""Makes pooling and its gradient fast on a CPU, as elementwise work on slices of the images.
+
+Ties and NaN are treated as JAX treats them: of equal entries, the first gets the gradient. Large or
+dilated windows are left to XLA.
+"""
 
 import functools
 import math

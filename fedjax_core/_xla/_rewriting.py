@@ -1,4 +1,8 @@
-"""Swaps primitives in a jaxpr for twins that mean the same but compile to faster code."""
+"""Swaps primitives in a jaxpr for twins that mean the same but compile to faster code.
+
+It reaches inside `jit`, loops, `cond`, `checkpoint`, `shard_map` and custom derivatives. The result
+can still be differentiated and batched.
+"""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -3,6 +3,13 @@
 At each step such a network multiplies its input by a kernel, and its gradient adds a product to
 each kernel's gradient. Each of these has only a batch's few rows, and takes a whole kernel through
 the cache. Here they become products of all the steps' rows, before and after the loop.
+
+A product moves only if its kernel is larger than what each step must store for the move. Sums over
+the steps are then taken in another order, so they round differently.
+
+A `while_loop`, a scan with effects, and the gradient of a cell under `jax.checkpoint` are not
+split. To save memory on a long sequence and keep the speed, checkpoint stretches of it that each
+have a scan of their own.
 """
 
 import dataclasses

@@ -2,6 +2,8 @@
 
 XLA's products vectorise along a matrix's last axis. In a classifier's kernel, of shape (features,
 classes), that axis fills only part of a vector. The kernel's gradient also comes out transposed.
+
+Users' code still sees the weights in their own layout. Only chunks of one client are rewritten.
 """
 
 import functools

@@ -7,6 +7,12 @@ takes 36 products for each pair of channels, in place of 144.
 The three methods have the operands and results of those in `_patches`. The gradients are written as
 transposes of the forward pass, so XLA finds that they need the same transforms, and computes each
 once.
+
+An entry's rounding error follows the size of the values in its tile, so an entry that should be
+zero may be slightly off. On random operands with 128 channels, the root mean square error is about
+1e-6 of the result's standard deviation, where JAX's own is 3e-7 to 6e-7. A NaN or an infinity
+spreads to its whole tile. The transforms that are kept for the gradient take two to four times the
+memory of the input and the kernel.
 """
 
 import functools
