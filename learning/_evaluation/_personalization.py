@@ -17,7 +17,8 @@ from fedjax_core._util._trees import all_finite
 
 from .._round import Client
 from .._scores._client_metrics import ClientMetrics, gather, on_host
-from .._scores._traced import TracedModel, batch_size_for, server_key, short_sizes
+from .._scores._ranking import cohorts_to_score
+from .._scores._traced import TracedModel, batch_size_for, server_key
 from ..data import FederatedDataset, split_examples
 from ..models._model import Model, ModelWeights, as_weights
 from ._evaluate import checked_seed
@@ -83,7 +84,7 @@ def evaluate_personalization(
         shuffle=shuffle,
     )
     rows, test_type = batch_size_for(test, None, model), fc.type_of(test.cohort([], capacity=1))
-    traced = TracedModel(model, test_type, rows, short_sizes(test, rows))
+    traced = TracedModel(model, test, rows, test_type)
     measure = traced.client_sums
 
     def fine_tune(start: ModelWeights, train: fc.Sequence, test: fc.Sequence, key: Array) -> Any:
@@ -94,13 +95,15 @@ def evaluate_personalization(
     @fc.federated_computation(traced.weights_type, None, None, None)
     def personalization(weights: fc.Value, train: fc.Value, test: fc.Value, seed: fc.Value) -> Any:
         keys = fc.federated_split_key(server_key(seed))
-        return fc.federated_map(fine_tune, (fc.federated_broadcast(weights), train, test, keys))
+        tuned = fc.federated_map(fine_tune, (fc.federated_broadcast(weights), train, test, keys))
+        return tuple(tuned)
 
     parts = []
-    for cohort in train._pieces():
+    for cohort in cohorts_to_score(train, lambda: traced.is_ranked, int(test.sizes.max())):
         clients = np.asarray(cohort.ids)[np.asarray(cohort.mask)]
         held_out = test._cohort_at(clients, cohort.capacity)
-        parts.append(on_host(personalization(as_weights(weights), cohort, held_out, seed_array)))
+        *sums, is_finite = personalization(as_weights(weights), cohort, held_out, seed_array)
+        parts.append((*map(on_host, sums), np.asarray(is_finite.stacked)[np.asarray(cohort.mask)]))
     before, after, are_finite = zip(*parts, strict=True)
     if diverged := np.count_nonzero(~np.concatenate(are_finite)):
         warnings.warn(

@@ -1,5 +1,6 @@
 """Scores each client of a data set with the weights that an algorithm gives that client."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,8 +12,9 @@ import fedjax_core as fc
 from fedjax_core._util._checks import MAX_SEED, check_instance, check_integer
 
 from .._scores._client_metrics import ClientMetrics, gather, on_host
+from .._scores._ranking import cohorts_to_score
 from .._scores._sums import Sums
-from .._scores._traced import TracedModel, batch_size_for, first_alike, server_key, short_sizes
+from .._scores._traced import TracedModel, batch_size_for, first_alike, server_key
 from ..data import FederatedDataset
 from ..models._model import ModelWeights
 from ._parts import ClientWork
@@ -42,9 +44,14 @@ def client_scorer(
             own_key, key = jax.random.split(key)
             kept = jax.tree.map(lambda column: column[row], table)
             weights, examples = work.personalize(weights, kept, given, own_key)
-        sizes = short_sizes(data, size) if examples is given else None
-        traced = TracedModel(work.model, fc.at_clients(fc.type_of(examples)), size, sizes)
+        cohort_type = fc.at_clients(fc.type_of(examples))
+        traced = TracedModel(work.model, data, size, cohort_type, examples is given)
         return traced.client_sums(weights, examples, key)
+
+    @functools.cache
+    def is_ranked() -> bool:
+        cohort_type = fc.type_of(data.cohort([], capacity=1))
+        return TracedModel(work.model, data, size, cohort_type).is_ranked
 
     def evaluation(server: fc.Value, cohort: fc.Value, seed: fc.Value) -> fc.Value:
         weights, table, rows = fc.federated_broadcast(server)
@@ -58,7 +65,7 @@ def client_scorer(
             table = state["client_work"]["clients"]
             rows = rows_for(data, state["population"]["ids"], "data")
         server, parts = (state["model_weights"], table, rows), []
-        for cohort in data._pieces():
+        for cohort in cohorts_to_score(data, is_ranked):
             if not compiled:
                 types = fc.at_server(fc.type_of(server)), None, None
                 computation = fc.federated_computation(evaluation, *types)

@@ -195,7 +195,7 @@ class History(Sequence[Record]):
         Args:
           column: Such as `"eval/accuracy"`. Rounds that were not evaluated cannot count.
           target: The value to reach.
-          higher_is_better: Not needed for a name that ends in `accuracy`, `loss` or `error`.
+          higher_is_better: Not needed for an accuracy, an AUC, a loss or an error.
         """
         check_between(-math.inf, math.inf, "[]", target=target)
         series = _by_column(self)

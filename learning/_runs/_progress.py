@@ -70,7 +70,7 @@ class Progress:
         if self._bar is None:  # Only now, so that an error in the first round stands alone.
             self._bar = progress_bar(total=self._rounds, initial=records[0]["round"] - 1)
         for path, value in flatten(records[-1]):  # A block of rounds ends at any evaluation.
-            is_main = path.endswith(("loss", "accuracy")) and path != "train/accuracy"
+            is_main = path.endswith(("loss", "accuracy", "auc")) and path != "train/accuracy"
             label = printable(path.replace("/", " ").replace("_", " "))
             if path in EPSILONS:
                 self._shown[label] = round_up(value)

@@ -122,8 +122,8 @@ def simulate(
       progress: Whether to show a progress bar, on standard error or in the notebook.
       initial_state: The state to start from, in place of `process.initialize`'s. It is copied.
       keep_best: A column of the history, such as `"eval/loss"`. The run's `best` has the round in
-        which it was best, and the weights after it. Unless the name ends in `loss`, `error` or
-        `accuracy`, give `(column, "min")` or `(column, "max")`.
+        which it was best, and the weights after it. Unless the name ends in `loss`, `error`,
+        `accuracy`, `auc` or `average_precision`, give `(column, "min")` or `(column, "max")`.
       allow_changes: Resumes a checkpoint whose settings differ, and records that in the run's
         `changes`. After a change to the training, the run has no epsilon.
       secret_key: At least 16 random bytes, on which the noise, the cohorts and the batches then

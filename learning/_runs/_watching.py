@@ -176,7 +176,7 @@ class EarlyStopping:
       patience: How many measurements in a row may fail to improve on the best before it stops.
       min_delta: A measurement improves only if it is better by more than this.
       mode: Whether `"min"` or `"max"` is best. By default a loss or an error is minimized, and an
-        accuracy is maximized.
+        accuracy, an `auc` or an `average_precision` is maximized.
     """
 
     metric: str = "eval/loss"

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +12,16 @@ import numpy as np
 import fedjax_core as fc
 from fedjax_core._util._optional import require
 
+from ._ranking import (
+    OUTPUTS,
+    RANKING_METRICS,
+    Outputs,
+    Scores,
+    by_owner,
+    joined_scores,
+    pooled_ranking,
+    scores_of,
+)
 from ._sums import Sums
 
 
@@ -20,7 +30,8 @@ class ClientMetrics:
     """A model's metrics over the clients of a data set. Each attribute is a dict by metric.
 
     A client has no value for a metric if it has no examples, or if that metric's denominator is 0.
-    It is then NaN in `per_client`, and is left out of the summaries.
+    It is then NaN in `per_client`, and is left out of the summaries. The same holds for the `auc`
+    and the `average_precision` of a client that has only one class.
 
     Attributes:
       pooled: Over all the examples, so that large clients count for more. With `num_examples`.
@@ -33,10 +44,13 @@ class ClientMetrics:
     _ids: np.ndarray
     _sums: Sums  # Of float64 arrays with one entry a client.
     _higher_is_better: Mapping[str, bool]
+    _scores: Scores | None = None
 
     @functools.cached_property
     def pooled(self) -> dict[str, float]:
         totals = {name: _divide(top.sum(), bottom.sum()) for name, top, bottom in self._ratios()}
+        if self._scores is not None:
+            totals |= {k: x for k, x in pooled_ranking(self._scores).items() if k not in self._sums}
         count = int(self._sums["num_examples"].sum())
         return {name: float(value) for name, value in totals.items()} | {"num_examples": count}
 
@@ -53,6 +67,8 @@ class ClientMetrics:
     def worst_decile(self) -> dict[str, float]:
         worst = _WorstDecile()
         for name, values in self._defined().items():
+            if not len(values) and name not in self._sums:  # No client has both classes.
+                continue
             if (is_gain := direction(name, self._higher_is_better.get(name))) is not None:
                 # NaN sorts last, so a client whose value is NaN is always among the worst.
                 ranked = values[np.argsort(-values if is_gain else values)]
@@ -68,6 +84,15 @@ class ClientMetrics:
         for name, pair in self._sums.items():
             if isinstance(pair, tuple):
                 yield name, pair[0], self._sums["num_examples"] if pair[1] is None else pair[1]
+        yield from self._rankings
+
+    @functools.cached_property
+    def _rankings(self) -> list[tuple[str, np.ndarray, np.ndarray]]:
+        """As ratios over 1, or over 0 for a client with one class. A model's own name wins."""
+        if self._scores is None:
+            return []
+        metrics, has_both = by_owner(self._scores, len(self._ids))
+        return [(name, x, has_both) for name, x in metrics.items() if name not in self._sums]
 
     def _table(self) -> dict[str, np.ndarray]:
         values = {name: _divide(top, bottom) for name, top, bottom in self._ratios()}
@@ -90,41 +115,71 @@ class ClientMetrics:
 
 class _WorstDecile(dict[str, float]):
     def __missing__(self, name: str) -> float:
+        if name in RANKING_METRICS:
+            raise KeyError(f"There is no worst decile of `{name}`: no client has two classes.")
         raise KeyError(
             f"There is no worst decile of `{name}`. If it is a metric, say which way is better: "
             f"pass higher_is_better={{{name!r}: True}}, or False."
         )
 
 
-def on_host(sums: fc.ClientValues) -> Sums:
-    """The real clients' sums, as arrays."""
-    real = np.asarray(sums.mask)
-    return jax.tree.map(lambda x: np.asarray(x)[real], sums.stacked)
+class Measured(NamedTuple):
+    """The sums of a cohort's real clients, as arrays, and any scores of their examples."""
+
+    sums: Sums
+    scores: Scores | None
+
+
+def on_host(measured: fc.ClientValues) -> Measured:
+    real = np.asarray(measured.mask)
+    sums = jax.tree.map(lambda x: np.asarray(x)[real], measured.stacked)
+    outputs = sums.pop(OUTPUTS, None)
+    return Measured(sums, None if outputs is None else scores_of(Outputs(*outputs)))
 
 
 def gather(
     ids: np.ndarray,
     owners: np.ndarray,
-    parts: Iterable[Sums],
+    parts: Iterable[Measured],
     directions: Mapping[str, bool] | None,
 ) -> ClientMetrics:
     """Adds up the sums of each client's pieces, in float64."""
-    sums = jax.tree.map(lambda *xs: np.bincount(owners, np.concatenate(xs), len(ids)), *parts)
+    parts = list(parts)
+    sums = jax.tree.map(
+        lambda *xs: np.bincount(owners, np.concatenate(xs), len(ids)), *(x.sums for x in parts)
+    )
+    starts = np.cumsum([0, *(len(x.sums["num_examples"]) for x in parts)])
+    ranked = [
+        x.scores._replace(owners=owners[start + x.scores.owners])
+        for x, start in zip(parts, starts, strict=False)
+        if x.scores is not None
+    ]
+    # A `personalize` that makes more examples than a client has may leave some without room.
+    is_whole = ranked and sum(len(x.scores) for x in ranked) == sums["num_examples"].sum()
+    scores = joined_scores(ranked) if is_whole else None
     names = [name for name in sums if name != "num_examples"]
+    names += RANKING_METRICS if scores is not None else ()
     for name, value in (directions or {}).items():
         if name not in names or not isinstance(value, bool):
             raise ValueError(
                 f"`higher_is_better` must map some of the metrics {names} to True or False, "
                 f"but has {name!r}: {value!r}."
             )
-    return ClientMetrics(ids, sums, dict(directions or {}))
+    return ClientMetrics(ids, sums, dict(directions or {}), scores)
+
+
+def joined(parts: Sequence[ClientMetrics]) -> ClientMetrics:
+    """The metrics of different clients, as if one evaluation had given them all."""
+    ids, measured = np.concatenate([x._ids for x in parts]), [(x._sums, x._scores) for x in parts]
+    return gather(ids, np.arange(len(ids)), map(Measured._make, measured), None)
 
 
 def direction(name: str, given: bool | None) -> bool | None:
     """Whether a higher value of the metric is better, or `None` if nothing says."""
     if given is not None:
         return given
-    return name.endswith("accuracy") if name.endswith(("accuracy", "loss", "error")) else None
+    gains = "accuracy", *RANKING_METRICS
+    return name.endswith(gains) if name.endswith((*gains, "loss", "error")) else None
 
 
 def _divide(top: Any, bottom: Any) -> Any:

@@ -19,6 +19,7 @@ from fedjax_core._xla._masking import short_batches
 
 from ..data import FederatedDataset
 from ..models._model import Model, ModelWeights, abstract_inputs
+from ._ranking import OUTPUTS, PADDING, Outputs, outputs_to_rank
 from ._sums import Sums, add_sums, batch_sums
 
 _MAX_BATCH = 256
@@ -44,31 +45,51 @@ def short_sizes(data: FederatedDataset, batch_size: int) -> frozenset[int]:
 class TracedModel:
     """A model's evaluation of one batch, as its code is now. Later changes do not affect it.
 
-    `sizes` are all that a short batch can have, or `None` if they are not known.
+    Without `has_whole_clients` it gets a part of each client of `data`, so a batch has any size.
+
+    Attributes:
+      is_ranked: Whether it has two classes, and so gives its outputs for the AUC.
+      ranked_batches: How many batches of outputs each client then has room for.
     """
 
     def __init__(
-        self, model: Model, cohort_type: fc.Type, batch_size: int, sizes: frozenset[int] | None
+        self,
+        model: Model,
+        data: FederatedDataset,
+        batch_size: int,
+        cohort_type: fc.Type,
+        has_whole_clients: bool = True,
     ) -> None:
-        def measure(weights: ModelWeights, rows: Any, mask: Array, key: Array) -> Sums:
-            return batch_sums(model._apply(weights, rows, mask, key, training=False), mask)
+        def measure(weights: ModelWeights, rows: Any, mask: Array, key: Array) -> Any:
+            output = model._apply(weights, rows, mask, key, training=False)
+            return batch_sums(output, mask), outputs_to_rank(model, output, rows, mask, data)
 
         self._batch_size = batch_size
         self.inputs = abstract_inputs(model._shapes, cohort_type, batch_size)
-        with short_batches(sizes):
+        with short_batches(short_sizes(data, batch_size) if has_whole_clients else None):
             self.traced = trace(measure, *self.inputs)
+        self.is_ranked = self.traced.results[1] is not None
+        self.ranked_batches = -(-int(data.sizes.max()) // batch_size) * self.is_ranked
         self.weights_type = fc.at_server(fc.type_of(self.inputs[0]))
 
     def client_sums(self, weights: ModelWeights, data: fc.Sequence, key: Array) -> Sums:
-        """A local function: the sums over one client's examples."""
+        """A local function: the sums over one client's examples, with any `Outputs` to rank."""
 
-        def step(sums: Sums, batch: Any) -> Sums:
-            batch_key = jax.random.fold_in(key, sums["num_batches"])
-            return add_sums(sums, self.traced(weights, *batch, batch_key))
+        def step(so_far: Any, batch: Any) -> Any:
+            sums, outputs = so_far
+            done = sums["num_batches"]
+            new_sums, new = self.traced(weights, *batch, jax.random.fold_in(key, done))
+            outputs = jax.tree.map(lambda rows, x: rows.at[done].set(x), outputs, new)
+            return add_sums(sums, new_sums), outputs
 
-        zeros = jax.tree.map(jnp.zeros_like, self.traced.results)
-        sums = data.batch(self._batch_size).reduce(zeros, step)
-        return OrderedDict((name, x) for name, x in sums.items() if name != "num_batches")
+        zeros, blank = jax.tree.map(jnp.zeros_like, self.traced.results)
+        if blank is not None:
+            shape = (self.ranked_batches,)
+            blank = Outputs(blank.logits, blank.labels + PADDING)
+            blank = jax.tree.map(lambda x: jnp.broadcast_to(x, shape + x.shape), blank)
+        sums, outputs = data.batch(self._batch_size).reduce((zeros, blank), step)
+        sums = OrderedDict((name, x) for name, x in sums.items() if name != "num_batches")
+        return sums if outputs is None else OrderedDict(sums, **{OUTPUTS: outputs})
 
 
 def server_key(seed: fc.Value) -> fc.Value:

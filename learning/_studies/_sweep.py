@@ -83,7 +83,7 @@ class Sweep(Sequence[SweepRun]):
 
         Args:
           metric: A column of `table`.
-          higher_is_better: Not needed for a name that ends in `accuracy`, `loss` or `error`.
+          higher_is_better: Not needed for an accuracy, an AUC, a loss or an error.
         """
         rows, is_gain = self.table, direction(metric, higher_is_better)
         if metric not in rows[0]:

@@ -29,6 +29,7 @@ from .._runs._progress import EXPLOSIVE_GROWTH
 from .._runs._samplers import Cohorts, CohortSource, Sampling
 from .._runs._secret import Secret
 from .._runs._watching import EvalData, Evaluation, by_name
+from .._scores._ranking import RANKING_METRICS
 from ..data import FederatedDataset
 from ..models._model import Model, as_weights
 from ._choices import Column
@@ -166,6 +167,16 @@ class Study:
         first = evaluation(first_state(self.plain.initialize, seed))
         return list(self.metrics({"eval": to_host(first)}))
 
+    @property
+    def metrics_of_identity(self) -> list[str]:
+        """Without the data sets' AUC, which runs that earlier releases saved do not have."""
+        functions = [name for name, x in by_name(self.eval_data).items() if callable(x)]
+        return [
+            name
+            for name in self.metric_names
+            if name.rpartition("/")[2] not in RANKING_METRICS or name.partition("/")[0] in functions
+        ]
+
     def attack_evidence(self, column: Column) -> Evidence:
         """What an attack computes in front of a mean, so that a grid can grow by other attacks."""
         if column.label not in self._attack_evidence:
@@ -260,7 +271,7 @@ class TrainingRuns(AggregatorRuns):
         settings = source.settings | {
             "rounds": study.rounds,
             "eval_every": study.eval_every,
-            "metrics": study.metric_names,
+            "metrics": study.metrics_of_identity,
             "cohorts": [describe_array(x) for x in (drawn.members, drawn.ends)],
             "attackers": describe_array(study.attackers[seed]) if column.has_attackers else None,
         }
