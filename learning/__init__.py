@@ -57,9 +57,11 @@ from ._runs import (
     SamplingContext,
     System,
     load_weights,
+    predict,
     simulate,
 )
 from ._studies import Comparison, Sweep, compare, compare_on_updates, flip_labels, sweep
+from ._studies._sites import baselines, leave_one_out
 from .models._model import Model, ModelOutput, ModelWeights, classifier
 from .models._paths import without
 
@@ -90,6 +92,7 @@ __all__ = [
     "Trained",
     "TrainingAttack",
     "asynchronous_broadcaster",
+    "baselines",
     "by_round",
     "classifier",
     "compare",
@@ -111,12 +114,14 @@ __all__ = [
     "fed_sgd",
     "fl_trust",
     "flip_labels",
+    "leave_one_out",
     "load_weights",
     "local_training",
     "mime_lite",
     "models",
     "optimizer_finalizer",
     "pixel_pattern",
+    "predict",
     "proximal",
     "quantizing_broadcaster",
     "scaffold",

@@ -5,8 +5,9 @@ import ipaddress
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import NoReturn
 
 import jax
@@ -15,13 +16,14 @@ from jax.errors import JaxRuntimeError
 import fedjax_core as fc
 from fedjax_core._util._text import printable
 
-from ._commands import _compare, _data, _sweep, _train
+from ._commands import _compare, _config, _data, _predict, _sweep, _train
 from ._commands._flags import count, integer
 
 _PROGRAM = "fedjax-core"
 # A command's docstring is its help.
 _COMMANDS = {
     "train": (_train.add_flags, _train.train),
+    "predict": (_predict.add_flags, _predict.predict),
     "sweep": (_sweep.add_flags, _sweep.sweep),
     "compare": (_compare.add_flags, _compare.compare),
     "inspect": (_data.add_inspect_flags, _data.inspect),
@@ -38,8 +40,11 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
-    parser = _parser()
+    parser, commands = _parser()
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     settings = parser.parse_args(arguments)
+    if (path := vars(settings).pop("config", None)) is not None:
+        settings = _with_config(path, commands, *arguments)
     # These say how to run, and are no part of a run's settings.
     run = vars(settings).pop("run", None)
     hosts = [vars(settings).pop(x, None) for x in ("coordinator", "num_processes", "process_id")]
@@ -64,7 +69,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _with_config(
+    path: Path, commands: Mapping[str, argparse.ArgumentParser], name: str, *arguments: str
+) -> argparse.Namespace:
+    """The file's values go through the parser, so that they are checked as flags are."""
+    command = commands[name]
+    try:
+        values = _config.read(path)
+        flags = _config.as_flags(values, command, commands["train"], list(arguments))
+        command.exit_on_error = False
+        from_file = command.parse_args(flags)
+    except (ValueError, OSError, argparse.ArgumentError) as error:
+        command.error(f"--config {path}: {error}")
+    for reference in _config.code_in(from_file):
+        _say("warning", f"{path} names `{reference}`. That is Python code, which is run now.")
+    settings = command.parse_args([*flags, *arguments])
+    del settings.config
+    if name == "train" and _config.is_of_run(values):
+        settings.repeated = values
+    return settings
+
+
+def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    """The program's parser, and that of each command."""
     # An abbreviated flag that works today could become ambiguous when another is added.
     parser = _Parser(_PROGRAM, description="A federated learning simulator.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("fedjax-core"))
@@ -77,6 +104,8 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
             formatter_class=argparse.MetavarTypeHelpFormatter,
         )
+        if name in ("train", "sweep", "compare"):
+            _config.add_flag(command)
         add_flags(command)
         command.set_defaults(run=run)
     text = "Run the same command once in each process."
@@ -84,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--coordinator", type=str, metavar="HOST:PORT", help="where process 0 listens")
     flag("--num-processes", type=count(10**5), help="how many there are")
     flag("--process-id", type=integer(), help="this one, from 0")
-    return parser
+    return parser, commands.choices
 
 
 def _say(kind: str, message: object) -> None:

@@ -20,6 +20,7 @@ from ..models._paths import listing, paths_of
 from . import _plugins, _privacy
 from ._data import is_text, num_classes, row_shape, with_fitted
 from ._flags import count, factor, fill_defaults, fraction, one_of, rate, seed, strength
+from ._own_model import own_model
 
 # Each option's own flags, with their defaults.
 _MODELS: dict[str, dict[str, Any]] = {
@@ -62,6 +63,7 @@ _SERVER_OPTIMIZERS: dict[str, dict[str, Any]] = {
     "yogi": _ADAPTIVE,
     "adagrad": {"server_lr": 0.03, "server_momentum": 0.0, "server_tau": 1e-3},
 }
+CHOICES = {"model": _MODELS, "algorithm": ALGORITHMS, "server_optimizer": _SERVER_OPTIMIZERS}
 _DEFAULT_COHORT = 10
 MAX_EPOCHS, MAX_SEEDS, _MAX_ROUNDS = 10**5, 10**4, 10**8
 _MAX_STEPS, _MAX_WIDTH = 10**7, 2**20
@@ -104,6 +106,8 @@ def add_algorithm_flags(
     text = f"or FILE.py:NAME (default: {default_model}; for text, char_lstm)"
     flag("--model", **_name_or_reference(_MODELS), help=text)
     flag("--hidden", type=count(_MAX_WIDTH), nargs="+", help="the widths of its hidden layers")
+    text = "the labels are numbers and no classes, for a --model of your own"
+    flag("--regression", action="store_true", help=text)
 
     flag = parser.add_argument_group("algorithm").add_argument
     names = _name_or_reference(dict.fromkeys([*ALGORITHMS, *more_algorithms]))
@@ -257,25 +261,37 @@ def _largest_curvature(train: FederatedDataset, batch_size: int) -> float:
 def build_model(
     settings: argparse.Namespace, train: FederatedDataset, test: FederatedDataset
 ) -> Model:
-    settings.model = name = settings.model or ("char_lstm" if is_text(train) else "mlp")
+    settings.model = settings.model or ("char_lstm" if is_text(train) else "mlp")
     fill_defaults(settings, "model", _MODELS)
-    if name not in _MODELS:
-        return _plugins.model(name, train)
+    if (call := built_in_model(settings, train, test)) is None:
+        return own_model(settings, train)
+    name, arguments, keywords = call
+    return getattr(models, name)(*arguments, **keywords)
+
+
+def built_in_model(
+    settings: argparse.Namespace, train: FederatedDataset, test: FederatedDataset
+) -> list[Any] | None:
+    """The name in `models`, the arguments and the keywords, or `None` for a user's own model."""
+    if (name := settings.model) not in _MODELS:
+        return None
     if is_text(train) != (name == "char_lstm"):
         kind = "text" if is_text(train) else "not text"
         raise ValueError(f"--model {name} does not suit {settings.data}, which is {kind}.")
     shape = row_shape(train, "x")
     if name == "linear_regression":
-        return models.linear_regression(shape, *row_shape(train, "y")[:1])
+        return [name, [shape, *row_shape(train, "y")[:1]], {}]
+    if settings.regression:
+        raise ValueError("--regression needs --model linear_regression, or a model of your own.")
     classes = num_classes(train, test)
     if name == "char_lstm":
-        return models.char_lstm(classes, hidden=settings.hidden)
+        return [name, [classes], {"hidden": settings.hidden}]
     if name == "cnn":
         if len(settings.hidden) != 1:
             raise ValueError("--model cnn has one hidden layer, so --hidden takes one width.")
-        return models.cnn(shape, classes, hidden=settings.hidden[0])
+        return [name, [shape, classes], {"hidden": settings.hidden[0]}]
     widths = {} if settings.hidden is None else {"hidden": settings.hidden}
-    return getattr(models, name)(shape, classes, **widths)
+    return [name, [shape, classes], widths]
 
 
 def aggregator_builder(settings: argparse.Namespace) -> _privacy.Builder:
@@ -349,7 +365,7 @@ def own_test_clients(
 ) -> FederatedDataset:
     """The test set by client. After a partition, each is tested on its own mix of classes."""
     if settings.partition != "natural":
-        labels = test._contents.columns["y"]
+        labels = test._contents.columns["y"][:0]
         has_classes = labels.ndim == 1 and labels.dtype.kind in "biu"
         return partition_like(test, train, label="y" if has_classes else None, seed=settings.seed)
     if test.num_clients == 1 < train.num_clients:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import data
+from .._runs._predictor import PREPROCESSING
 from ..data import FederatedDataset, Preprocessing
 from ..data._categories import lookalikes
 from ..data._contents import CLASS_LISTS
@@ -36,7 +37,6 @@ from ._flags import count, flag_name, integer, positive, seed, share
 Pair = tuple[FederatedDataset, FederatedDataset]
 Prepared = tuple[FederatedDataset, FederatedDataset, Preprocessing | None]
 
-PREPROCESSING = "preprocessing.json"  # Its name in the folder of a run.
 _DEFAULT_CLIENTS = 50
 _TEST_FRACTION = 0.2
 _MAX_CLASSES = 100_000
@@ -47,6 +47,7 @@ _PARTITIONS: dict[str, tuple[str, Any]] = {
     "labels": ("labels_per_client", 2),
     "lognormal": ("sigma", 1.0),
 }
+PARTITION_DEFAULTS = {kind: dict([setting]) for kind, setting in _PARTITIONS.items()}
 
 
 def _names(text: str) -> list[str]:
@@ -115,6 +116,8 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     flag("--test-split", type=str, metavar="NAME", help="the split to test on (default: test)")
     flag("--test-fraction", type=share, help="to hold out if there is no test split (default: 0.2)")
     flag("--input-shape", type=_shape, metavar="H,W", help="reshape flat examples, as to 28,28")
+    text = "also make features of categories that only test rows have, as sweep and compare do"
+    flag("--all-classes", action="store_true", help=text)
     _add_source_flags(parser)
 
 
@@ -142,7 +145,7 @@ def _add_source_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_new_rows_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags that `read_new_rows` needs."""
+    """The flags that `new_rows_keywords` needs."""
     flag = parser.add_argument_group("reading files").add_argument
     text = "for a missing feature: stop, or fill it in (default: as in training)"
     flag("--missing", type=str, choices=["error", "impute"], help=text)
@@ -150,11 +153,11 @@ def add_new_rows_flags(parser: argparse.ArgumentParser) -> None:
         flag(flag_name(name), help=_READING_FLAGS[name][0], **_READING_FLAGS[name][1])
 
 
-def read_new_rows(fitted: Preprocessing, source: str, settings: argparse.Namespace) -> np.ndarray:
+def new_rows_keywords(settings: argparse.Namespace) -> dict[str, Any]:
+    """Those of `Preprocessing.read`."""
     keywords = {name: getattr(settings, name) for name in TEXT_FILE_OPTIONS}
     keep_missing = None if settings.missing is None else settings.missing == "impute"
-    with in_terms_of_flags():
-        return fitted.read(source, keep_missing=keep_missing, **keywords)
+    return keywords | {"keep_missing": keep_missing}
 
 
 def inspect(settings: argparse.Namespace) -> None:
@@ -227,7 +230,7 @@ def prepared(
     classes: dict[str, Any] | None = None,
 ) -> Prepared:
     """Prepares both by what `train` holds. They are parts of what `read_examples` gave."""
-    is_classifier, preprocessing = not _is_regression(settings), None
+    is_classifier, preprocessing = not is_regression(settings), None
     counts_classes = is_classifier and not ("y" in train.classes or is_name(settings.data))
     with in_terms_of_flags():
         if train.feature_names and is_classifier:
@@ -284,8 +287,9 @@ def _check_labels_agree(train: FederatedDataset, test: FederatedDataset) -> None
             )
 
 
-def _is_regression(settings: argparse.Namespace) -> bool:
-    return getattr(settings, "model", None) == "linear_regression"
+def is_regression(settings: argparse.Namespace) -> bool:
+    is_built_in = getattr(settings, "model", None) == "linear_regression"
+    return is_built_in or getattr(settings, "regression", False)
 
 
 def _reading_options(settings: argparse.Namespace) -> Options:
@@ -301,7 +305,7 @@ def _reading_options(settings: argparse.Namespace) -> Options:
 @contextlib.contextmanager
 def in_terms_of_flags() -> Iterator[None]:
     """Errors and warnings name the keywords of `load`, but here the user has flags."""
-    names = [*_READING_FLAGS, *(name for name, _ in _PARTITIONS.values())]
+    names = ["client", *_READING_FLAGS, *(name for name, _ in _PARTITIONS.values())]
     flags = {name: flag_name(name) for name in names} | {"keep_missing": "--missing impute"}
     show = warnings.showwarning
 
@@ -401,7 +405,7 @@ def partitioned(
     dataset: FederatedDataset, settings: argparse.Namespace, has_clients: bool, label: str = "y"
 ) -> FederatedDataset:
     asked = [k for k, (name, _) in _PARTITIONS.items() if getattr(settings, name) is not None]
-    usual = "natural" if has_clients else "iid" if _is_regression(settings) else "dirichlet"
+    usual = "natural" if has_clients else "iid" if is_regression(settings) else "dirichlet"
     kind = settings.partition or next(iter(asked), usual)
     if kind == "natural":
         if settings.clients not in (None, dataset.num_clients):

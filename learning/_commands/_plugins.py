@@ -16,9 +16,6 @@ from typing import Any
 
 from fedjax_core import aggregators
 
-from ..data import FederatedDataset
-from ..models._model import Model
-
 # No spec has a colon, so a reference can stand wherever the name of a stage can.
 _REFERENCE = r"(?:[^\s|(),=][^|(),=]*\.py|[\w.]+):[\w.]+"
 _stage_numbers = itertools.count(1)
@@ -51,20 +48,6 @@ def _import(place: str) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def model(reference: str, train: FederatedDataset) -> Model:
-    found = load_object(reference)
-    # A PyTorch module is callable too, but makes no model.
-    if inspect.isroutine(found) or isinstance(found, functools.partial):
-        found = _called(reference, found if _takes(found, 0) else functools.partial(found, train))
-    if not isinstance(found, Model):
-        raise TypeError(
-            f"`{reference}` must be a learning.Model, or a function of nothing or of the training "
-            f"set that makes one, but it gives a {type(found).__name__}. Wrap a module with an "
-            "adapter, such as learning.models.from_torch."
-        )
-    return found
 
 
 def aggregator(spec: str) -> aggregators.AggregationFactory | str:

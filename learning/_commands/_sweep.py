@@ -236,7 +236,11 @@ def _summary(rows: list[dict[str, Any]]) -> list[list[str]]:
     """The mean and the standard deviation over the seeds."""
     metric = "accuracy" if "eval/accuracy" in rows[0] else "loss"
     titles = {f"eval/{prefix}{metric}": title or metric for prefix, title in _VIEWS.items()}
-    titles |= {"eval/untrained_clients": "untrained clients", "epsilon": "epsilon"}
+    titles |= {
+        "eval/auc": "auc",
+        "eval/untrained_clients": "untrained clients",
+        "epsilon": "epsilon",
+    }
     titles |= {"time": "simulated seconds", "time_to_target": "seconds to target"}
     choices = [name for name in ("algorithm", *_RATES) if any(name in row for row in rows)]
     names = [name for name in titles if any(name in row for row in rows)]

@@ -13,6 +13,7 @@ from ._flags import factor, fill_defaults, flag_name, one_of, positive, strength
 
 _READY_MADE = "log_normal"
 _CLIENTS = {"median_duration": 60.0, "duration_sigma": 1.0, "online": 0.5}
+DEFAULTS = {_READY_MADE: _CLIENTS}
 _RULES = "deadline", "stragglers", "over_selection"
 FLAGS = "system", *_CLIENTS, *_RULES  # Those that can decide who takes part.
 
@@ -47,7 +48,7 @@ def build_system(settings: argparse.Namespace, train: FederatedDataset) -> Syste
         raise ValueError(
             f"--system must be {_READY_MADE} or FILE.py:NAME, but is {settings.system!r}."
         )
-    fill_defaults(settings, "system", {_READY_MADE: _CLIENTS})
+    fill_defaults(settings, "system", DEFAULTS)
     if settings.system == _READY_MADE:
         system = System.log_normal(
             train,

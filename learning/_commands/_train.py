@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from fedjax_core import aggregators
 from fedjax_core._util._files import check_folder, occupied, replacing
@@ -23,12 +24,15 @@ from ... import learning
 from .. import ClientMetrics, LearningProcess, Model, Run, System
 from .._runs._clock import source_for
 from .._runs._history import strict_json
+from .._runs._predictor import PREDICTOR, Predictor
 from .._runs._samplers import CohortSource
 from .._runs._secret import Secret
-from ..data import FederatedDataset
-from . import _algorithm, _privacy, _system
-from ._data import add_data_flags, in_terms_of_flags, load_data, partitioned
-from ._flags import count, flag_name, positive, share
+from .._scores._ranking import RANKING_METRICS
+from .._studies._sites import SideBySide, passes_of
+from ..data import FederatedDataset, Preprocessing
+from . import _algorithm, _privacy, _sites, _system
+from ._data import add_data_flags, in_terms_of_flags, is_regression, load_prepared, partitioned
+from ._flags import count, flag_name, one_of, positive, share
 
 _DELTA = 1e-5
 _PRIVATE_SPEC = "gaussian_fixed(clip=0.2)"
@@ -41,12 +45,20 @@ _MAY_CHANGE |= {
     "versions",
     "noise_multiplier",
     "target_accuracy",
+    "stop_on",
+    "baselines",
+    "leave_one_site_out",
+    "all_classes",
+    "has_secret_key",
 }
 _TITLES = {
     "eval_clients": "On the test clients",
     "before_personalization": "On half of each test client, before fine-tuning",
     "after_personalization": "After fine-tuning on the other half",
+    "baselines": "Beside each client alone and all data pooled, which had {rounds} rounds each",
+    "leave_one_site_out": "On all of each client's examples, after training on the other clients",
 }
+_NOT_COVERED = "This epsilon does not cover the baselines, or the runs that leave a site out."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +66,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     _algorithm.add_algorithm_flags(parser)
     flag = _algorithm.add_round_flags(parser, "fixes all randomness")
     flag("--eval-every", default=10, type=count(), help="rounds between tests (default: 10)")
-    flag("--patience", type=count(), help="stop after so many tests without a lower loss")
+    flag("--patience", type=count(), help="stop after so many tests without a better result")
+    metrics = one_of(["loss", "accuracy", "auc", "average_precision"])
+    flag("--stop-on", **metrics, help="the test metric that --patience watches (default: loss)")
 
     _system.add_flags(parser)
 
@@ -63,6 +77,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--eval-clients", action="store_true", help=text)
     text = "fine-tune on half of each test client for so many epochs, and test on the rest"
     flag("--personalize-epochs", type=count(_algorithm.MAX_EPOCHS), help=text)
+    text = "also train each client alone and all data pooled, and report all three by client"
+    flag("--baselines", action="store_true", help=text)
+    text = "also test on each client with a model that was trained on the others"
+    flag("--leave-one-site-out", action="store_true", help=text)
 
     flag = _privacy.add_flags(parser)
     flag("--epsilon", type=positive, help="train privately, within this budget")
@@ -83,55 +101,111 @@ def train(settings: argparse.Namespace) -> None:
     for name in ("checkpoint_every", "tensorboard", "allow_changes"):
         if getattr(settings, name) and settings.out is None:
             raise ValueError(f"{flag_name(name)} needs --out.")
+    if settings.stop_on and not settings.patience:
+        raise ValueError("--stop-on needs --patience.")
     if not (settings.patience or settings.epsilon):  # Either may end the run early.
         _algorithm.check_rounds(settings.rounds)
+    repeated = vars(settings).pop("repeated", None)
+    given = copy.deepcopy(settings)
     has_default_rate = _algorithm.fill_algorithm_defaults(settings)
     key = _privacy.secret_key(settings)
-    data, test = load_data(settings)
+    data, test, preprocessing = load_prepared(settings, settings.all_classes)
     _algorithm.fill_cohort_size(settings)
     model = _algorithm.build_model(settings, data, test)
     system = _system.build_system(settings, data)
     with _claimed(settings.out) as saved:
-        aggregator = _aggregator(settings, saved, model, data, system, key)
-        if has_default_rate and not _has_usual_rate(saved):
-            is_private = aggregator.is_private or settings.delta is not None
-            data = _algorithm.fit_regression_rates(settings, data, is_private=is_private)
-        process = _algorithm.process_builder(settings)(model, aggregator)
+        is_fitted = has_default_rate and not _has_usual_rate(saved)
+        process, data = _process(settings, model, data, system, key, is_fitted, saved, repeated)
         test_clients = _test_clients(settings, process, data, test)
+        _sites.check_flags(settings, process, data)
         if saved is not None and not settings.allow_changes:
             _check_same_command(saved, settings)
+        if saved is not None:  # The run keeps the classes that it has, and so must a repeat of it.
+            settings.all_classes |= saved.get("all_classes", True)
+        save = functools.partial(_write_folder, settings, process, data, test, preprocessing)
         # A folder with checkpoints is left alone until they prove to be this run's.
         if settings.out is not None and not _has_checkpoint(settings.out):
+            save(0)
+        evaluated = test_clients if process.is_personalized else test
+        run = _simulate(settings, process, data, system, key, evaluated)
+        if len(run.history) in run.changes:  # No round has been trained since that change.
             _write_settings(settings)
-        run = learning.simulate(
-            process,
-            data,
-            rounds=settings.rounds,
-            clients_per_round=settings.clients_per_round,
-            sampling=_privacy.sampler(settings),
-            client_dropout=settings.client_dropout,
-            seed=settings.seed,
-            system=system,
-            eval_data=test_clients if process.is_personalized else test,
-            eval_every=settings.eval_every,
-            delta=settings.delta,
-            target_epsilon=settings.epsilon,
-            early_stopping=settings.patience and learning.EarlyStopping(patience=settings.patience),
-            log_dir=settings.out,
-            log_formats=("csv", "jsonl", "tensorboard")
-            if settings.tensorboard
-            else ("csv", "jsonl"),
-            checkpoint_dir=settings.out,
-            checkpoint_every=settings.checkpoint_every,
-            allow_changes=settings.allow_changes,
-            progress=not settings.json,
-            secret_key=key,
-        )
-        _write_settings(settings)
+        else:
+            save(len(run.history))
     by_client = _measure_clients(settings, process, run.state, test_clients)
+    tables = {}
+    if settings.baselines:
+        tables["baselines"] = _sites.baselines(settings, process, run, data, test)
+    if settings.leave_one_site_out:
+        tables["leave_one_site_out"] = SideBySide(federated=_sites.left_out(given, _train_anew))
     if jax.process_index() == 0:
-        _report(run, by_client, settings, time.perf_counter() - started)
+        _report(run, by_client, tables, settings, data, time.perf_counter() - started)
     _check_finite(run, by_client)
+
+
+def _train_anew(
+    settings: argparse.Namespace, data: FederatedDataset, test: FederatedDataset
+) -> tuple[LearningProcess, Run]:
+    """A run on other data, which has no folder."""
+    has_default_rate = _algorithm.fill_algorithm_defaults(settings)
+    _algorithm.fill_cohort_size(settings)
+    model, key = _algorithm.build_model(settings, data, test), _privacy.secret_key(settings)
+    system = _system.build_system(settings, data)
+    process, data = _process(settings, model, data, system, key, has_default_rate)
+    return process, _simulate(settings, process, data, system, key)
+
+
+def _process(
+    settings: argparse.Namespace,
+    model: Model,
+    data: FederatedDataset,
+    system: System | None,
+    key: bytes | None,
+    fits_rate: bool,
+    saved: dict[str, Any] | None = None,
+    repeated: dict[str, Any] | None = None,
+) -> tuple[LearningProcess, FederatedDataset]:
+    """The algorithm, and the data with anything on its record that was fitted to it."""
+    aggregator = _aggregator(settings, saved, repeated, model, data, system, key)
+    if fits_rate:
+        is_private = aggregator.is_private or settings.delta is not None
+        data = _algorithm.fit_regression_rates(settings, data, is_private=is_private)
+    return _algorithm.process_builder(settings)(model, aggregator), data
+
+
+def _simulate(
+    settings: argparse.Namespace,
+    process: LearningProcess,
+    data: FederatedDataset,
+    system: System | None,
+    key: bytes | None,
+    test: FederatedDataset | None = None,
+) -> Run:
+    watched = f"eval/{settings.stop_on or 'loss'}"
+    if settings.stop_on in RANKING_METRICS and test and len(np.unique(test.columns["y"])) != 2:
+        raise ValueError(f"--stop-on {settings.stop_on} needs test data with two classes.")
+    return learning.simulate(
+        process,
+        data,
+        rounds=settings.rounds,
+        clients_per_round=settings.clients_per_round,
+        sampling=_privacy.sampler(settings),
+        client_dropout=settings.client_dropout,
+        seed=settings.seed,
+        system=system,
+        eval_data=test,
+        eval_every=None if test is None else settings.eval_every,
+        delta=settings.delta,
+        target_epsilon=settings.epsilon,
+        early_stopping=settings.patience and learning.EarlyStopping(watched, settings.patience),
+        log_dir=settings.out,
+        log_formats=("csv", "jsonl", "tensorboard") if settings.tensorboard else ("csv", "jsonl"),
+        checkpoint_dir=settings.out,
+        checkpoint_every=settings.checkpoint_every,
+        allow_changes=settings.allow_changes,
+        progress=not settings.json,
+        secret_key=key,
+    )
 
 
 def _has_usual_rate(saved: dict[str, Any] | None) -> bool:
@@ -144,6 +218,7 @@ def _has_usual_rate(saved: dict[str, Any] | None) -> bool:
 def _aggregator(
     settings: argparse.Namespace,
     saved: dict[str, Any] | None,
+    repeated: dict[str, Any] | None,
     model: Model,
     data: FederatedDataset,
     system: System | None,
@@ -197,6 +272,11 @@ def _aggregator(
     else:
         upload_type = process().upload_type
         noise = _privacy.noise_for_visits(settings, source(), build, upload_type, is_uncredited)
+    # A repeat takes the recorded noise, if this release finds the same within rounding.
+    if repeated is not None and all(repeated.get(x) == getattr(settings, x) for x in budget):
+        old = repeated.get("noise_multiplier")
+        if isinstance(noise, float) and isinstance(old, float) and abs(old - noise) < 1e-3 * noise:
+            noise = old
     factory = build(noise) if is_for_clients else factory
     settings.noise_multiplier, settings.aggregator_built = noise, _text_of(factory)
     return factory
@@ -236,6 +316,7 @@ def _recorded(settings: argparse.Namespace) -> dict[str, Any]:
     """All that decides the result, as JSON."""
     left_out = "out", "json", "allow_changes", "secret_key_file"
     chosen = {k: v for k, v in vars(settings).items() if k not in left_out}
+    chosen["has_secret_key"] = settings.secret_key_file is not None
     chosen["versions"] = {name: version(name) for name in ("fedjax-core", "jax")}
     return json.loads(json.dumps(chosen))
 
@@ -250,6 +331,33 @@ def _read_settings(path: Path) -> dict[str, Any] | None:
     raise FileExistsError(
         f"{path} was not written by this command, and would be replaced. Choose another --out."
     )
+
+
+def _write_folder(
+    settings: argparse.Namespace,
+    process: LearningProcess,
+    train: FederatedDataset,
+    test: FederatedDataset,
+    preprocessing: Preprocessing | None,
+    rounds_done: int,
+) -> None:
+    """Writes the settings, and for a table all that `predict` needs beside the checkpoints."""
+    _write_settings(settings)
+    if settings.out is None or jax.process_index() != 0:
+        return
+    if preprocessing is None:  # A run that failed before its first round may have left this.
+        (settings.out.expanduser() / PREDICTOR).unlink(missing_ok=True)
+        return
+    classes = None if is_regression(settings) else preprocessing.classes.get("y")
+    by_client = process._parts.client_work.keeps_weights
+    predictor = Predictor(
+        round=rounds_done,
+        classes=list(classes) if classes else None,
+        model=None if by_client else _algorithm.built_in_model(settings, train, test),
+        by_client=by_client,
+        client_column=settings.client_column if settings.partition == "natural" else None,
+    )
+    predictor.save(settings.out.expanduser(), process, train, preprocessing)
 
 
 def _write_settings(settings: argparse.Namespace) -> None:
@@ -309,6 +417,8 @@ def _test_clients(
                 "weights of their own. To compare both, use sweep's --algorithm fine_tuning."
             )
         return _algorithm.own_test_clients(settings, train, test)
+    if settings.baselines:  # It raises now, and not after the training.
+        _algorithm.own_test_clients(settings, train, test)
     if not (settings.eval_clients or settings.personalize_epochs):
         return test
     flag = "--eval-clients" if settings.eval_clients else "--personalize-epochs"
@@ -354,7 +464,12 @@ def _measure_clients(
 
 
 def _report(
-    run: Run, by_client: dict[str, ClientMetrics], settings: argparse.Namespace, seconds: float
+    run: Run,
+    by_client: dict[str, ClientMetrics],
+    tables: dict[str, SideBySide],
+    settings: argparse.Namespace,
+    train: FederatedDataset,
+    seconds: float,
 ) -> None:
     last, clock = run.history[-1], _system.times(run.history, settings)
     if not settings.json:
@@ -364,6 +479,8 @@ def _report(
             f"Test {accuracy}loss {test['loss']:.4f} on {test['num_examples']} examples, after "
             f"{last['round']} rounds in {seconds:.1f} s."
         )
+        if math.isfinite(test.get("auc", math.nan) + test.get("average_precision", math.nan)):
+            print(f"AUC {test['auc']:.4f}, and average precision {test['average_precision']:.4f}.")
         if untrained := test.get("untrained_clients"):
             print(f"{untrained} test clients never trained, and still have the initial weights.")
         if clock:
@@ -372,6 +489,13 @@ def _report(
             print_lines(run.privacy)
         for name, metrics in by_client.items():
             print_lines(f"\n{_TITLES[name]}, {metrics!r}")
+            if "auc" in metrics.pooled and name == "eval_clients" and "baselines" not in tables:
+                print_lines(f"\n{SideBySide(federated=metrics)}")
+        for name, table in tables.items():
+            title = _TITLES[name].format(rounds=passes_of(run, train))
+            print_lines(f"\n{title}:\n{table}")
+        if tables and run.privacy is not None:
+            print(f"\n{_NOT_COVERED}")
         return
     result = {
         "rounds": last["round"],
@@ -384,10 +508,18 @@ def _report(
     }
     if run.privacy is not None:
         result.update(epsilon=last["epsilon"], delta=settings.delta, privacy=run.privacy)
-    views = "pooled", "mean_over_clients", "worst_decile", "per_client"
-    for name, metrics in by_client.items():
-        result[name] = {view: getattr(metrics, view) for view in views}
+        result["privacy"] += f"\n{_NOT_COVERED}" * bool(tables)
+    result |= {name: _views(metrics) for name, metrics in by_client.items()}
+    if "baselines" in tables:
+        result["baselines"] = {name: _views(x) for name, x in tables["baselines"].items()}
+    if "leave_one_site_out" in tables:
+        result["leave_one_site_out"] = _views(tables["leave_one_site_out"]["federated"])
     print(strict_json(result))
+
+
+def _views(metrics: ClientMetrics) -> dict[str, Any]:
+    views = "pooled", "mean_over_clients", "worst_decile", "per_client"
+    return {view: getattr(metrics, view) for view in views}
 
 
 def print_lines(text: object) -> None:

@@ -3,6 +3,7 @@
 from ._checkpoints import load_weights
 from ._history import History
 from ._loop import Run
+from ._predict import predict
 from ._resting import CyclicPoisson, MinSeparation
 from ._samplers import Sampler, SamplingContext
 from ._simulate import simulate
@@ -19,5 +20,6 @@ __all__ = [
     "SamplingContext",
     "System",
     "load_weights",
+    "predict",
     "simulate",
 ]

@@ -266,7 +266,7 @@ def test_the_command_imputes_and_gives_what_new_rows_need(new, tmp_path):
             )
         assert_rows(test.columns["x"], [(98, NEITHER), (0, F)])
     settings = settings_of("--delimiter", " ", add_flags=_data.add_new_rows_flags)
-    assert_rows(_data.read_new_rows(fitted, new("sex age\nm -9\n"), settings), [(0, M)])
+    assert_rows(fitted.read(new("sex age\nm -9\n"), **_data.new_rows_keywords(settings)), [(0, M)])
 
 
 @pytest.mark.parametrize(
