@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test test-slow test-torch lint constraints
+.PHONY: demo test test-slow test-torch lint docs constraints
 
 demo: $(VENV)/.has-library
 	$(BIN)/fedjax-core train
@@ -24,6 +24,10 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python .ci/check_imports.py
+
+# The manual as a site, in site/. Any warning, such as a broken link, fails the build.
+docs: $(VENV)/.has-docs
+	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning docs site
 
 # It needs uv. Flax 0.12.12 imports a private name that JAX 0.12.2 no longer has.
 constraints:

@@ -1,4 +1,4 @@
-"""Lists what is public. Run it to rewrite tests/public_surface.txt and docs/api.md."""
+"""Lists what is public. Run it to rewrite tests/public_surface.txt."""
 
 import argparse
 import contextlib
@@ -10,23 +10,18 @@ from unittest import mock
 from fedjax_core.learning.__main__ import main
 
 ROOT = pathlib.Path(__file__).parent.parent
-PINNED, REFERENCE = ROOT / "tests" / "public_surface.txt", ROOT / "docs" / "api.md"
+PINNED = ROOT / "tests" / "public_surface.txt"
 
-# Each package, and the pages that explain it.
-PACKAGES = {
-    "fedjax_core": ["language", "execution", "saving"],
-    "fedjax_core.aggregators": ["aggregators", "privacy", "compression", "robustness"],
-    "fedjax_core.aggregators.attacks": ["comparing"],
-    "fedjax_core.aggregators.privacy": ["privacy"],
-    "fedjax_core.aggregators.testing": ["aggregators"],
-    "fedjax_core.learning": ["learning", "algorithms", "runs", "evaluation", "sweeps", "comparing"],
-    "fedjax_core.learning.data": ["data", "formats"],
-    "fedjax_core.learning.models": ["models"],
-}
-CONSTANTS = {
-    "SERVER": "The placement of one value at the server.",
-    "CLIENTS": "The placement of a value at each client.",
-}
+PACKAGES = [
+    "fedjax_core",
+    "fedjax_core.aggregators",
+    "fedjax_core.aggregators.attacks",
+    "fedjax_core.aggregators.privacy",
+    "fedjax_core.aggregators.testing",
+    "fedjax_core.learning",
+    "fedjax_core.learning.data",
+    "fedjax_core.learning.models",
+]
 # Functions return these, and their constructors are not for users.
 RESULTS = {
     "ClientMetrics",
@@ -42,14 +37,6 @@ RESULTS = {
     "Value",
 }
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__"}
-INTRODUCTION = """\
-# API reference
-
-Every public name, with its signature and what it does. `help(name)` has the details, and a class's
-members. A default of `...` is a function or another object. A class without a signature is made by
-functions. [Command line](command-line.md) has the flags. `python tests/public_surface.py` writes
-this page from the source.
-"""
 
 
 class Verbatim(str):
@@ -134,24 +121,5 @@ def pinned_text():
     return "\n".join([*lines, *sorted(flags(command_line()))]) + "\n"
 
 
-def summary(name, thing):
-    text = CONSTANTS.get(name) or thing.__doc__
-    if not text or text.startswith(f"{name}("):  # Dataclasses and named tuples make one up.
-        raise LookupError(f"{name} needs a docstring.")
-    return text.strip().splitlines()[0].replace("|", r"\|")
-
-
-def reference_text():
-    lines = [INTRODUCTION]
-    for package, pages in PACKAGES.items():
-        links = ", ".join(f"[{page}]({page}.md)" for page in pages)
-        lines += [f"## `{package}`", "", f"See {links}.", "", "| Name | Meaning |", "|---|---|"]
-        for name, thing in exported(package):
-            lines.append(f"| `{name}{signature(thing)}` | {summary(name, thing)} |")
-        lines.append("")
-    return "\n".join(lines)
-
-
 if __name__ == "__main__":
     PINNED.write_text(pinned_text(), "utf-8")
-    REFERENCE.write_text(reference_text(), "utf-8")

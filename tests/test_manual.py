@@ -1,5 +1,6 @@
 """The manual's code runs, and its links lead somewhere. test_examples.py runs the other pages."""
 
+import posixpath
 import re
 
 import pytest
@@ -37,5 +38,6 @@ def test_a_pages_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_links_every_page_and_notebook():
-    assert {*PAGES, *NOTEBOOKS} - {*local_links("README.md")} == {"README.md"}
+def test_the_quick_start_links_every_page_and_notebook():
+    linked = {posixpath.normpath(f"docs/{link}") for link in local_links("docs/index.md")}
+    assert {*PAGES, *NOTEBOOKS} - linked == {"README.md", "CONTRIBUTING.md", "docs/index.md"}
