@@ -145,6 +145,8 @@ def _by_training(settings: argparse.Namespace, shared: dict[str, Any]) -> learni
         return build(model, aggregator, **{} if learning_rate is None else {tuned: learning_rate})
 
     train = _with_fl_trust(settings, shared["aggregators"] or {}, model, train)
+    if algorithm(model, None).is_personalized:
+        test = _algorithm.own_test_clients(settings, train, test)
     return learning.compare(
         model=model,
         algorithm=algorithm,

@@ -133,6 +133,8 @@ def _header(records: Records, path: Path, options: Options) -> int:
     may_be_header = any(filled[n] > 1 and len(records[n]) == len(records[line]) for n in above)
     below = {pair for n in records if n > line for pair in enumerate(records[n]) if pair[1]}
     may_be_data = 2 * len(below.intersection(enumerate(records[line]))) > len(records[line])
+    # Above whole numbers, the names 0, 1, 2 that pandas writes could as well be a row of data.
+    may_be_data |= is_numbered and bool(below) and all(cell.isdecimal() for _, cell in below)
     if may_be_header or may_be_data or (line > min(records) and not any(numbers.values())):
         warn(
             f"Row {line} of {path} is taken as the header. If it is not, set `skip_rows` or "

@@ -107,6 +107,18 @@ def test_one_sweep_compares_algorithms_on_the_same_test_clients(result, capsys, 
 
 
 @pytest.mark.slow
+def test_a_comparison_scores_each_client_with_its_own_weights(result):
+    found = result(
+        f"compare {SMALL} --model mlp --local 1 --aggregators mean --attacks none --seeds 1"
+    )
+    model, train, test = two_labels_a_client()
+    expected = in_python(SAME["fed_per"](model), train, test).history[-1]["eval"]
+    (cell,) = found["cells"]
+    assert cell["loss"] == pytest.approx(expected["loss"], 1e-4)
+    assert cell["worst_decile/loss"] == pytest.approx(expected["worst_decile"]["loss"], 1e-4)
+
+
+@pytest.mark.slow
 def test_one_sweep_gives_the_times_to_a_target(result):
     command = "sweep --model linear --clients 20 --clients-per-round 6 --rounds 12 --seeds 1"
     clock = "--system log_normal --online 1 --over-selection 1 2 --target-accuracy 0.3"

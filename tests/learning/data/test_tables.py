@@ -410,3 +410,9 @@ def test_many_rows_are_grouped_as_a_plain_loop_groups_them(name):
     assert data.client_ids.tolist() == sorted(expected)
     assert data.sizes.tolist() == [len(expected[id]) for id in sorted(expected)]
     assert data.columns["row"].tolist() == [row for id in sorted(expected) for row in expected[id]]
+
+
+def test_a_first_row_that_counts_from_zero_is_not_taken_for_a_header_in_silence(tmp_path):
+    (tmp_path / "t.csv").write_text("0,1,2\n5,6,7\n8,9,3\n")
+    with pytest.warns(Warning, match="Row 1 of .* is taken as the header"):
+        assert load(tmp_path / "t.csv").num_examples == 2
