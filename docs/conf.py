@@ -21,8 +21,7 @@ SECTION = re.compile(r"^\*\*(.+)\*\*\n\n((?:- .*\n)+)", re.M)
 
 
 def flags():
-    (commands,) = (x.choices for x in _parser()._actions if isinstance(x.choices, dict))
-    for name, parser in commands.items():
+    for name, parser in _parser()[1].items():
         parser.usage = argparse.SUPPRESS
         parser.formatter_class = lambda prog: argparse.HelpFormatter(prog, 2, 28, width=86)
         yield f"## {name}\n\n```text\n{parser.format_help()}```\n"
