@@ -32,12 +32,15 @@ def fed_avg(
 
     Args:
       model: What to train.
-      client_optimizer: Starts afresh on each client in each round.
+      client_optimizer: Starts afresh on each client in each round. Random keys in its state are
+        replaced by ones that follow from the seed, the round and the client, so a `key` that you
+        give to optax has no effect. One that cannot step without the loss gets the batch's mean.
       server_optimizer: Gets the aggregate of `start - end` as its gradient. By default
         `optax.sgd(1.0)`, which averages the clients' models.
       batch_size: Examples a client step.
       epochs: Passes over a client's examples in a round.
-      local_steps: In place of `epochs`: the steps of every client that has examples.
+      local_steps: In place of `epochs`: the steps of every client that has examples. Each round
+        starts a new pass, so without `shuffle` a few steps see only a client's first rows.
       shuffle: Whether each pass takes the examples in a new random order.
       aggregator: By default, `MeanFactory()`.
       client_weighting: `"examples"` or `"uniform"`. By default clients are weighted by examples,
@@ -48,7 +51,9 @@ def fed_avg(
         or a function from a path to a bool. The last layers give FedPer (Arivazhagan et al., 2019),
         the first ones LG-FedAvg (Liang et al., 2020), and BatchNorm's FedBN (Li et al., 2021).
       sparse: For the path of each embedding table, the most rows that one client touches. A client
-        downloads, trains and uploads only the rows that the model looks up for its examples.
+        downloads, trains and uploads only the rows that the model looks up for its examples. The
+        rows may not depend on the weights or on a key, and `train/sparse_rows` counts them. It
+        cannot be combined with `broadcaster` or `example_privacy`.
     """
     settings = {"algorithm": "fed_avg", **locals()}
     work = local_training(

@@ -55,6 +55,15 @@ def fed_buff(
     below 65,536, and any older update is rejected. Other arguments are `fed_avg`'s, except that
     `client_weighting` is `"uniform"` by default, and `sparse` is refused. A client with `local`
     weights stays idle until the server has used its update.
+
+    All arrivals of one instant are handled in the order of the clients, before idle clients are
+    drawn. A fast client may be twice in one buffer. A client that misses the deadline frees its
+    place then, and one that drops out holds it for its whole duration. Running statistics have no
+    versions: a client starts from the newest, and `staleness` does not apply to them.
+
+    The history has `clock/mean_age`, `clock/max_age` and `clock/versions`, the number of models in
+    use. Without a `system` every client takes one second. If `buffer_size` then equals
+    `clients_per_round`, the run equals FedAvg with uniform weights.
     """
     settings = {"algorithm": "fed_buff", **locals()}
     if sparse:

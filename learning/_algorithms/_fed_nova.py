@@ -43,8 +43,10 @@ def fed_nova(
 
     Steps count by their length. Under momentum 0.9, three steps are 1 + 1.9 + 2.71: the distance
     that `client_optimizer` goes on a constant gradient, over that of its first step. The
-    steps of an optimizer that is random, or reads the loss, count 1 each. Other arguments are
-    `fed_avg`'s.
+    steps of an optimizer that is random, or reads the loss, count 1 each. The count is exact for
+    SGD with momentum, weight decay or a schedule, and close to the plain count for Adam. An
+    optimizer that holds arrays of the weights' shapes outside its state does not work. Other
+    arguments are `fed_avg`'s.
     """
     settings = {"algorithm": "fed_nova", **locals()}
     if effective_steps is None:

@@ -42,7 +42,8 @@ def fed_kmeans(
       batch_size: How many points are assigned at a time. It does not affect the result.
       aggregator: Gets, by centroid, the sum of `centroid - point` and the number of points. By
         default `SumFactory()`. One that gives a mean, with every client at weight 1, divides both
-        by the cohort's size, so that the first centroids count for more.
+        by the cohort's size, so that the first centroids count for more. A count that noise makes
+        negative adds nothing.
       broadcaster: Sends the centroids to the clients. By default, as they are.
     """
     settings = {"algorithm": "fed_kmeans", **locals()}

@@ -125,6 +125,8 @@ class FederatedDataset:
 
         These things reach a model without noise, so every statement of an epsilon names them.
         Whatever a function that you pass to `map` has taken from the data is not known here.
+        Class lists that you give to `load` are not listed. A folder that was saved without this
+        list is assumed to have had scaling and class lists fitted.
         """
         return self._contents.fitted
 

@@ -157,7 +157,8 @@ class Preprocessing:
 
         The columns may be in any order, and all but `columns` are ignored. One that is absent is
         an error. So is a missing value, unless the training rows were read with `keep_missing`.
-        A file without a header is taken to have the training file's `column_names`.
+        A file without a header is taken to have the training file's `column_names`. An empty line
+        is no row, unless the file has one column and more rows follow.
 
         Args:
           source: A table as for `data.load`, or a mapping from each column to its values.

@@ -49,6 +49,16 @@ def load(
     >>> load("digits", split="test").num_examples
     355
 
+    A named data set is downloaded into the folder `FEDJAX_CORE_DATA_DIR`, by default the system's
+    cache. `FEDJAX_CORE_DATA_MIRROR` may give an HTTP address that serves `NAME/FILE` instead. An
+    existing path with the same name comes first, except for "digits". "emnist" also has the splits
+    "digits_only_train" and "digits_only_test", and "femnist" has "all".
+
+    In a folder of tables each file is a client, unless there is a `client_column` or the files are
+    named as the shards of Spark, Dask, Arrow, Hive, BigQuery or Hugging Face are. Text becomes
+    classes in sorted order, over all the splits of the source. A pandas categorical keeps all its
+    categories, so its slices are numbered alike.
+
     Args:
       name_or_path: A name: "digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "emnist",
         "femnist", "shakespeare" or "synthetic(1,1)". The background of "emnist" is 0, and that of
@@ -56,9 +66,11 @@ def load(
         FedJAX's SQLite, HDF5, LEAF's JSON, Parquet, CSV, TSV, NPZ, IDX, a play, or what `save`
         wrote. Or a pandas DataFrame, an Arrow table, or a mapping from client id to columns.
       split: By default "train", or the only split.
-      client_column: The column of a table that says who owns each row.
+      client_column: The column of a table that says who owns each row. In a text file the ids stay
+        text, so `007` is not `7`.
       label_column: Gives the columns `y`, which is this one, and `x`, made from the others.
-        Without it, columns keep their names.
+        If one column holds images, or is a vector named `x`, `pixels`, `image`, `images` or `img`,
+        it alone is `x`. Without `label_column`, columns keep their names.
       split_column: The column of a table that names each row's split.
       drop_columns: Columns to leave out.
       class_columns: Columns of a table that hold categories, although they look like numbers.
@@ -68,9 +80,11 @@ def load(
         file is numbered, pass `train.classes`.
       drop_missing: Leaves out rows of a table that lack a value, which is otherwise an error.
         A warning counts them. With `keep_missing`, only rows that cannot be kept are left out.
+        A row that is left out is not checked in any other way, and adds no class.
       shapes: The shape of one example, by column, for formats that store it flat.
       column_names: For a CSV file without a header.
       delimiter: By default a comma, a semicolon, a tab or a bar, whichever fits. It may be longer.
+        A space also suits columns that are aligned with several spaces.
       decimal: "." or ",". By default, whichever the numbers show.
       encoding: By default UTF-8.
       skip_rows: The number of lines above the header. By default a title is recognised.
