@@ -28,6 +28,11 @@ def test_a_learned_server_rate_beats_the_fixed_one(capsys):
     assert learned < 0.7 * fixed
 
 
+@pytest.mark.slow
+def test_fed_async_steps_whenever_a_client_of_two_or_three_seconds_arrives(capsys):
+    assert last_numbers("fed_async.py", capsys) == [2, 3, 4]
+
+
 @pytest.mark.parametrize("page", SECOND_HALF)
 @pytest.mark.slow
 def test_a_pages_code_prints_what_its_comments_say(page, tmp_path):
