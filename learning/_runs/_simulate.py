@@ -85,7 +85,8 @@ def simulate(
 
     Args:
       process: A learning algorithm, or any iterative process whose `next(state, cohort)` gives
-        `(state, metrics)`.
+        `(state, metrics)`. Metrics that have no names, or that are called `round`, `eval` or
+        `epsilon`, go under `metrics` in the history.
       train: The population.
       rounds: The round to end with. Those in a checkpoint count.
       clients_per_round: The size of a cohort, or its mean under Poisson sampling. For cohorts that
@@ -103,7 +104,9 @@ def simulate(
       eval_every: Also evaluates after every so many rounds. With `keep_best` on an evaluation it
         is 1 by default.
       delta: Puts `epsilon` in the history: an upper bound for the rounds so far, under the sampling
-        that ran. It needs a private aggregator, and raises if no epsilon holds for the algorithm.
+        that ran. It needs a private aggregator, and raises if no epsilon holds for the algorithm. A
+        round without clients still adds noise and is accounted, since skipping it would show that
+        it was empty.
       target_epsilon: Stops after the last round whose epsilon is at most this. If that is before
         `rounds`, the run's `privacy` says so.
       hypothetical_population: With a private aggregator's `noise_cohort_size`, also records
@@ -115,7 +118,10 @@ def simulate(
       log_dir: A folder for logs, written as the run goes. Another run's logs are never replaced.
       log_formats: Some of `"csv"`, `"jsonl"` and `"tensorboard"`.
       checkpoint_dir: A folder for checkpoints. If it has one of this run, the run goes on from
-        there; one of a different run is refused.
+        there; one of a different run is refused. Evaluation functions and the code behind
+        `jax.pure_callback` cannot be traced, so they are compared by their results after round 1,
+        to three digits. Under `jax.distributed` the folder must be shared, and only process 0
+        writes.
       checkpoint_every: Saves after every so many rounds; by default, about every 10 seconds. The
         first round and the last, also on Ctrl-C, are always saved.
       executor: By default, the one that is selected.
@@ -125,9 +131,11 @@ def simulate(
         which it was best, and the weights after it. Unless the name ends in `loss`, `error`,
         `accuracy`, `auc` or `average_precision`, give `(column, "min")` or `(column, "max")`.
       allow_changes: Resumes a checkpoint whose settings differ, and records that in the run's
-        `changes`. After a change to the training, the run has no epsilon.
+        `changes`. After a change to the training, the run has no epsilon. Early stopping starts
+        with fresh patience, and asynchronous clients that were at work are given up.
       secret_key: At least 16 random bytes, on which the noise, the cohorts and the batches then
-        depend, so that `seed` may be public. It is never stored, and a resume needs it again.
+        depend, so that `seed` may be public. It is never stored, and a resume needs it again. The
+        initial weights still follow from `seed` alone.
       system: The clients' durations and availability, and a deadline. The history then has `time`,
         the simulated seconds at the end of each round.
     """

@@ -42,13 +42,18 @@ class System:
     Attributes:
       duration: The seconds from a client's start to the arrival of its update, by client. Or a
         function of `(client)`, `(client, time)` or `(client, time, generator)`, which is called
-        with the id each time that a client starts. The NumPy generator follows from the seed.
+        with the id each time that a client starts. The NumPy generator follows from the seed. A
+        client with an infinite duration never answers.
       available: Whether a client can be started: booleans by client, or a function of
-        `(client, time)`. A client that has started goes on to the end.
+        `(client, time)`. A client that has started goes on to the end. If no client is available,
+        the server looks again each second, and later after a sixteenth of the time that it has
+        waited.
       deadline: The most seconds that a client is given.
       stragglers: What becomes of a client that misses the deadline. Under `"drop"` it does not
         count, nor does its time. Under `"wait"` it does not count, but holds the round up until the
-        deadline. Under `"partial"` it sends the share `deadline / duration` of its steps then.
+        deadline. Under `"partial"` it sends the share `deadline / duration` of its steps then. That
+        share is rounded down, but is at least one step. The history counts these clients in
+        `clock/stragglers`.
       over_selection: A synchronous round invites so many times `clients_per_round`, rounded up,
         and only the first `clients_per_round` to finish count.
     """

@@ -160,13 +160,17 @@ def sweep(
       make_process: `make_process(**settings)` gives the algorithm. It is called with each
         combination's numbers, which checks them, and then with traced floats. Without `settings`,
         the process itself will do.
-      settings: A dict of lists, for all their combinations, or a list of dicts.
+      settings: A dict of lists, for all their combinations, or a list of dicts. A setting with one
+        value is never traced. The others cannot fix a size, decide an `if`, go into the text of an
+        aggregator's spec, or be a privacy budget.
       seeds: Each fixes a run's initial weights, cohorts and other randomness.
       delta: Puts `epsilon` in each history. It holds for that run alone, and not for the sweep.
       runs_at_once: How many runs of one seed are `vmap`ped together; 1 runs them one after
         another. By default, as many as is faster for the model's size.
       checkpoint_dir: A folder with a subfolder of checkpoints for each seed and batch of runs. The
         same call goes on from there, also with more rounds or seeds. Any other is refused.
+        `load_weights` does not read these checkpoints. Repeat the call, and read each run's
+        `state`.
     """
     check_instance("train", train, FederatedDataset)
     if not isinstance(seeds, Iterable):

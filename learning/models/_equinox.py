@@ -39,7 +39,7 @@ def from_equinox(
 
     It is mapped over the batch, under the `axis_name` of its BatchNorm layers. It is called as
     `module(x)`, or as `module(x, state)` if it has stateful layers. It also gets `key` and a flag
-    such as `inference`, if it takes them.
+    such as `inference`, if it takes them. Running statistics are averaged after bias correction.
 
     Args:
       module: A function from a key to a new module, whose weights then follow the run's seed. Or a

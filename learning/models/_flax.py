@@ -51,7 +51,9 @@ def from_nnx(
         `lambda rngs: Net(nnx.Rngs(params=rngs(), dropout=rngs()))`. Or a module, whose present
         weights every run starts from; it is never changed.
       inputs: The column or columns that the module is called with. It also gets `rngs` and a flag
-        such as `train` or `deterministic`, if it takes them.
+        such as `train` or `deterministic`, if it takes them. The other such flags are `training`,
+        `is_train`, `is_training`, `enable_dropout`, `inference`, `use_running_average`, `eval` and
+        `is_eval`.
       loss: `loss(outputs, batch)` gives one loss an example, or a `ModelOutput` with metrics. By
         default, softmax cross-entropy and accuracy on the column `y`.
       frozen: Parameters that do not train: paths or glob patterns, such as `"encoder"` or
@@ -138,7 +140,8 @@ def from_linen(
       module: A `flax.linen.Module`.
       *example: A batch of each input, as `module.init` takes them. The weights follow the seed.
       variables: In place of `example`: pretrained variables, from which every run starts.
-      rngs: Random streams that evaluation has too, such as an autoencoder's noise.
+      rngs: Random streams that evaluation has too, such as an autoencoder's noise. It has no
+        others, so dropout that stays on in evaluation is an error.
       inputs: As for `from_nnx`.
       loss: As for `from_nnx`.
       frozen: As for `from_nnx`. A parameter's path does not start with `params`.

@@ -39,8 +39,11 @@ def lora(
     Args:
       model: Any model. Its running statistics still change.
       rank: The inner size of `B A`.
-      targets: The weights to adapt: paths or glob patterns, or a function from a path to a bool.
-        Of those, only floating arrays with two axes or more count, and they may be frozen already.
+      targets: The weights to adapt: paths or glob patterns, or a function from a path to a bool. Of
+        those, only floating arrays with two axes or more count, and they may be frozen already. A
+        layer's outputs are taken to be the last axis, unless the model is from PyTorch or Equinox.
+        An array with more axes is factored where the factors are smallest, and layers that are
+        stacked in one array share one factor.
       alpha: By default it is `rank`, so that the addition is not scaled.
       freeze_a: Trains only `B` (FFA-LoRA; Sun et al., 2024). The mean of the clients' `B` then
         gives exactly the mean of their additions.

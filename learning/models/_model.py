@@ -40,7 +40,9 @@ class ModelOutput(NamedTuple):
       metrics: By name, one value an example, or a pair `(numerators, denominators)` of such. The
         reported metric is the sum of the values over the number of examples, or over the sum of
         the denominators.
-      non_trainable: The new non-trainable state, if a training step changes it.
+      non_trainable: The new non-trainable state, if a training step changes it. Give all of it,
+        with frozen arrays as they came. An array that is recomputed, as in `x * 1`, counts as
+        changed and is uploaded.
       predictions: What the model computed, such as logits, for the metrics of `with_metrics`.
     """
 

@@ -25,6 +25,10 @@ def from_torch(
     An output with `.logits` stands for those. If the module is in training mode, a part of it that
     is in evaluation mode stays so. Otherwise it trains as after `module.train()`.
 
+    A Python loop over time steps is unrolled, and compiles slowly if it is long. A batch with one
+    value a channel, which PyTorch refuses, leaves BatchNorm's running variance as it was. The
+    arguments of `torch.distributions` are not validated.
+
     Args:
       module: An `nn.Module`, whose present weights every run starts from. It is never changed.
       example_inputs: A batch of any size for each of `inputs`, as tensors or arrays.
