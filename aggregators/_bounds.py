@@ -31,6 +31,8 @@ def clipping_factory(
 
     A value that holds NaN or Inf becomes zeros, and counts as clipped.
 
+    It measures `clipping_norm` and `clipped_count`. The inner measurements are under `clipping`.
+
     Args:
       clipping_norm: A number, or an estimation process that is fed each client's norm.
       inner_agg_factory: Aggregates the clipped values.
@@ -59,6 +61,8 @@ def zeroing_factory(
     """Replaces a client's value with zeros if its norm is above `zeroing_norm`, or not finite.
 
     A zeroed client keeps its weight, so it pulls a mean towards zero.
+
+    It measures `zeroing_norm` and `zeroed_count`. The inner measurements are under `zeroing`.
 
     Args:
       zeroing_norm: A number, or an estimation process that is fed each client's norm.

@@ -37,6 +37,11 @@ class AggregationFactory(abc.ABC):
     event covers the result and the state of its process, whatever each client sends. The
     declaration does not extend to the `create` of a further subclass.
 
+    To write your own, define `create`. Its process has `next(state, value)`, with a weight as a
+    third argument if `is_weighted`, which gives the new state, the result and the measurements. The
+    state must keep its type and hold all randomness. The executor, the order of the clients and a
+    cohort's empty slots may change nothing beyond rounding. `testing.check_factory` checks this.
+
     Attributes:
       keeps_client_state: Whether it adds what a client kept from earlier rounds to its value.
       counts_visits: Whether it is a mechanism that ordinary sampling does not help, as when its
@@ -73,7 +78,10 @@ class AggregationFactory(abc.ABC):
     # Unlike a property, this lets a subclass have an attribute of the same name.
     @functools.cached_property
     def inner_factories(self) -> Sequence["AggregationFactory"]:
-        """The factories directly inside it that get the value, and not a weight or a count."""
+        """The factories directly inside it that get the value, and not a weight or a count.
+
+        By default these are all the factories among its attributes.
+        """
         return _held(self)
 
     def check_population(self, population: int) -> None:
@@ -82,7 +90,10 @@ class AggregationFactory(abc.ABC):
             part.check_population(population)
 
     def check_cohort(self, num_clients: int) -> None:
-        """Raises if a setting, such as a rule's `f`, does not suit a round of so many clients."""
+        """Raises if a setting, such as a rule's `f`, does not suit a round of so many clients.
+
+        `simulate` and `compare` call it before training.
+        """
         for part in _held(self):
             part.check_cohort(num_clients)
 
@@ -107,6 +118,9 @@ class AggregationFactory(abc.ABC):
 
         By default these are the bits of all that its process aggregates. Override it in a factory
         that simulates a shorter code. A weighted factory's `weight_type` is float32 by default.
+
+        A factory that holds a compressor, and is not made by `wrap`, counts as uncompressed unless
+        it overrides this. Entries without a code count at their declared dtype.
         """
         return bits_with_parts(self, value_type, weight_type, [])
 
@@ -122,6 +136,12 @@ class AggregationFactory(abc.ABC):
 
         By default it is that of the mechanisms in the process's graph, and a `ValueError` gives
         the reason if no epsilon holds. A mechanism overrides it.
+
+        Nothing checks a mechanism's noise against its event. Raise a `ValueError` for sampling that
+        you have not analysed, and note that `"fixed"` usually doubles the sensitivity. For noise
+        that dp-accounting does not know, return a subclass of `DpEvent` whose
+        `renyi_divergences(orders)` gives the divergences of one release. Such an event gets no
+        credit for sampling.
 
         Args:
           rounds: How many rounds are released.
@@ -158,6 +178,9 @@ class AggregationFactory(abc.ABC):
         self, value_type: Any, weight_type: Any = None, *, population: int | None = None
     ) -> fc.AggregationProcess:
         """The process for one client's unplaced `value_type`.
+
+        A subclass may leave out the parameters that it never uses, as in TFF. It needs `population`
+        only to keep a table by client, or to hold a factory that does.
 
         Args:
           value_type: Anything that `fc.to_type` accepts.

@@ -32,7 +32,10 @@ from ._weights import report_equal_weights, report_weights
 
 @factory_class
 class SumFactory(AggregationFactory):
-    """Adds up the clients' values. Its state and measurements are empty."""
+    """Adds up the clients' values. Its state and measurements are empty.
+
+    Integers wrap around if their dtype cannot hold the total.
+    """
 
     def create(
         self, value_type: Any, weight_type: Any = None, *, population: int | None = None
@@ -100,6 +103,8 @@ class _Mean(AggregationFactory):
 @factory_class
 class MeanFactory(_Mean):
     """The weighted mean. A client of weight 0 has no effect, even if it sends NaN.
+
+    It takes floats only, so sum any counters separately.
 
     Attributes:
       value_sum_factory: Sums each value times its weight. By default, `SumFactory()`.

@@ -15,6 +15,8 @@ class ServerModel(NamedTuple):
     weights' type. In each round it then holds the weights from before that round's step, however
     deep the factory lies in wrappers.
 
+    The weights are then part of the aggregator's state, so a checkpoint holds a second copy.
+
     Attributes:
       trainable: Like the model's trainable weights, or `None` to do without them.
       non_trainable: Like its other weights, or `None` to do without them.

@@ -21,6 +21,21 @@ def report_weights(value: Any, weights: Any) -> fc.Value:
 
     Only the ratios of the weights count. A rule that selects gives 1 or 0.
 
+    A rule that streams calls this at the clients, and one that collects calls it at the server. It
+    costs nothing without an attack. The report is dropped if a wrapper of your own mixes the
+    clients' values first, or adds them to the result in another way.
+
+    The built-in rules report these weights:
+
+    - Means and `DifferentiallyPrivateFactory` report each client's weight in the mean.
+    - Krum, Multi-Krum, minimum diameter, MoNNA, SMEA, DnC and FLAME report 1 for a chosen client.
+      So does Bulyan for a client that its Krum stage picks.
+    - The geometric median reports `1 / max(smoothing, distance)`, at the result.
+    - CAF, FoolsGold and FLTrust report the weights that they compute.
+    - Bucketing and mixing report each client's part in the values that the inner rule weighs.
+    - Clipping, zeroing, compression and momentum leave the inner rule's weights as they are.
+    - Sums, centered clipping and the rules that work by coordinate report nothing.
+
     Args:
       value: At the clients, what the rule goes on to average. At the server, its result.
       weights: At the clients, a scalar. At the server, a vector with an entry for each slot of

@@ -35,6 +35,8 @@ def check_factory(
     from the state and the inputs alone. The executors agree, on one device and on all. Neither
     empty slots nor the order of the clients matter. A round without clients can be run.
 
+    To cover several devices on a CPU, call `fc.use_cpu_cores(4)` first.
+
     Args:
       factory: What to check. If it is weighted, the weights are float32.
       value_type: By default a small struct of float32, or of int32 if the factory refuses floats.

@@ -41,6 +41,10 @@ def fl_trust(
     cosines with its own where those are positive. If no client is trusted, the result is zeros.
     It measures `root_norm`, `trusted_count` and `non_finite_count`.
 
+    Give the server the clients' optimizer and about as many steps as they take, and keep
+    `root_data` out of the test data. The updates must be like all of the model's trainable weights.
+    A server optimizer with momentum still moves on a result of zeros.
+
     Args:
       model: The model that is trained.
       root_data: The server's clean examples: a data set, whose clients are pooled, or columns.

@@ -165,6 +165,9 @@ class BulyanFactory(ByDistance):
     Each Krum takes one client from those that are left, until it has `n - 2 * f`. In each
     coordinate, the `n - 4 * f` of their values that are nearest their median are averaged.
 
+    The last picks have fewer clients left than Krum is defined for. They count at least one
+    neighbour.
+
     Attributes:
       f: How many clients may be faulty. A round needs `4 * f + 3`.
     """

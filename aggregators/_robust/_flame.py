@@ -28,6 +28,9 @@ class FLAMEFactory(ServerFactory):
     by cosine distance. It clips their updates to the median norm of all clients, and measures that
     as `clipping_norm`, with `admitted_count`. No epsilon holds, since the data sets the noise.
 
+    It takes a client's model to be the server's model minus the update. Pass `cluster_updates=True`
+    if the values are gradients, or if a wrapper rotates or reshapes them.
+
     Attributes:
       noise: The standard deviation of the noise, as a multiple of that norm.
       cluster_updates: Whether to take the cosines between the updates, and not between the models.

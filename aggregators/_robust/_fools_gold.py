@@ -27,6 +27,9 @@ class FoolsGoldFactory(ServerFactory):
     Each client gets a weight from 0 to 1, and the weighted sum is divided by the number of clients.
     The sums of past updates are a table by id in the state, so `create` needs `population`.
 
+    It compares the clients of one round, and also weighs down honest clients whose data is alike.
+    If all of them point the same way, the result is zeros.
+
     Attributes:
       confidence: The paper's kappa, which multiplies the logit of each weight.
     """

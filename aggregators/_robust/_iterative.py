@@ -33,6 +33,9 @@ class GeometricMedianFactory(Rule):
     the mean. A few steps cannot come back from any distance, so that mean leaves out the clients
     whose mean absolute entry is over 100 times the median client's.
 
+    Those clients still count in every step. Nearer attackers leave a trace that shrinks by about
+    `f / (n - f)` a step, so use more steps if nearly half of the clients may attack.
+
     Attributes:
       iterations: The number of steps.
       smoothing: A distance below this counts as this.

@@ -34,6 +34,9 @@ def client_momentum_factory(momentum: float, inner: AggregationFactory) -> Aggre
     `m` starts at zero and is kept by id, in a table in the state, so `create` needs `population`.
     A client of weight 0, or whose value holds NaN or Inf, keeps its old `m` for its next round.
 
+    Put it outside bucketing, and outside an attack that should see the momenta. A value that holds
+    NaN or Inf is passed on to `inner`. The inner measurements are under `momentum`.
+
     Args:
       momentum: From 0 up to, but not including, 1.
       inner: Aggregates the momenta.

@@ -100,6 +100,13 @@ def bucketing_factory(
     The buckets are drawn anew each round, from the state and the clients' ids. If `inner` uses
     weights, a bucket sends its weighted mean and its total weight.
 
+    The inner rule needs enough buckets, so `bucketing(2) | krum(5)` needs 25 clients. Its
+    measurements are under `bucketing`.
+
+    If `inner` uses weights, a client of weight 0 is absent. If `inner` is no robust rule, it gets
+    zeros of weight 0 for a value that holds NaN or Inf. Compression inside this wrapper happens at
+    the server, and saves the clients nothing.
+
     Args:
       size: The clients in a bucket. The last may have fewer.
       inner: Aggregates the buckets. Each faulty client may spoil one, so keep its `f`.
@@ -194,6 +201,9 @@ def nearest_neighbor_mixing_factory(f: int, inner: AggregationFactory) -> Aggreg
 
     A client is its own nearest neighbour. It keeps its id and its weight.
 
+    The inner measurements are under `mixing`. Weights of 0, NaN and inner compression are treated
+    as by `bucketing_factory`.
+
     Args:
       f: How many clients may be faulty. A round needs `2 * f + 1`.
       inner: Aggregates the mixed values.
@@ -203,6 +213,9 @@ def nearest_neighbor_mixing_factory(f: int, inner: AggregationFactory) -> Aggreg
 
 def adaptive_robust_clipping_factory(f: int, inner: AggregationFactory) -> AggregationFactory:
     """Clips the `floor(2 * f * (n - f) / n)` longest values to the next (Allouah et al., 2025).
+
+    It measures `clipping_norm` and `clipped_count`, and the inner measurements are under
+    `clipping`. Weights of 0, NaN and inner compression are treated as by `bucketing_factory`.
 
     Args:
       f: How many clients may be faulty. A round needs `2 * f + 1`.

@@ -24,6 +24,8 @@ class SMEAFactory(BySearch):
     It tries every subset, so `comb(slots, f) * slots**3` may be at most `2**34`. That allows 362
     slots for `f = 1`, 128 for 2, 68 for 3, 35 for 5, and 23 for 11.
 
+    For larger cohorts, use `CAFFactory`.
+
     Attributes:
       f: How many clients may be faulty, at most 11. A round needs `2 * f + 1`.
     """

@@ -38,7 +38,16 @@ class SecureSumFactory(AggregationFactory):
     rounded onto 2**32 points across the range, and a NaN makes its whole leaf NaN. An integer
     total that its dtype cannot hold raises, and so do more than 2**20 clients.
 
-    The measurements are the two thresholds, and how many clients were clipped at each.
+    It measures `secure_upper_threshold` and `secure_lower_threshold`. `secure_upper_clipped_count`
+    and `secure_lower_clipped_count` say how many clients were clipped at each.
+
+    Each client's floats are off by at most about `(upper - lower) / 2**33`, before the total is
+    rounded to its dtype. Zero stays zero, and Inf is clipped. To drop a client that sends NaN, put
+    `zeroing_factory` outside. Values of 32 bits do not need JAX's x64 mode.
+
+    A client uploads 32 bits for a float, and the range's bits for an integer. It adds one bit for
+    each float leaf, and three for the counts. A real protocol's keys and its `log2(clients)` spare
+    bits an entry are not counted.
 
     Attributes:
       upper_bound_threshold: A number. For floats it may be an estimation process, which is fed

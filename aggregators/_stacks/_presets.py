@@ -26,6 +26,8 @@ def robust_aggregator(
 ) -> AggregationFactory:
     """The mean, after zeroing corrupt updates and clipping outliers. Both bounds adapt.
 
+    In the first round, the zeroing bound is 21 and the clipping bound is 1.
+
     Args:
       zeroing: Zeroes an update whose largest entry is above 1 plus twice the 98th percentile.
       clipping: Clips the L2 norm to its 80th percentile.
@@ -64,6 +66,8 @@ def secure_aggregator(
 
     Weighted entries are clipped to twice the 95th percentile of each client's largest, and weights
     to 2**20 - 1. This simulates the arithmetic of secure aggregation, and is not cryptography.
+
+    In the first round, the bound on the weighted entries is 100.
     """
     values = SecureSumFactory(_quantile(50.0, 0.95, 1.0, multiplier=2.0, secure_estimation=True))
     divisor = SecureSumFactory(_MAX_SECURE_WEIGHT, 0.0) if weighted else _SECURE_COUNT

@@ -23,6 +23,8 @@ class UnweightedReservoirSamplingFactory(AggregationFactory):
     the state and the clients' ids, and not from their order or the executor. The measurements
     count, for each leaf, the clients whose leaf holds NaN or Inf, whether sampled or not.
 
+    A sample is no model update, so this serves analytics and not training.
+
     Attributes:
       sample_size: From 1 to 2**24.
       return_sampling_metadata: Makes the result two sequences, `client_ids` and `samples`.

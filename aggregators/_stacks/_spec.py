@@ -140,6 +140,31 @@ def from_spec(spec: str, /, **defaults: Any) -> AggregationFactory:
     The text is parsed and never evaluated. It may have 1,000 characters and nest 16 stages deep.
     Any mistake in it raises a one-line `ValueError`.
 
+    What follows a `|` is a stage's inner factory, which for a mean is its sum of values. These are
+    the built-in stages:
+
+    - Sums and samples come last: `sum`, `secure_sum`, `secure_modular_sum` and
+      `reservoir_sampling`.
+    - `mean` and `unweighted_mean` come last, or before a sum.
+    - The ready-made stacks come last: `robust`, `compression`, `secure`, `dp` and `ddp_secure`.
+    - Private mechanisms come last: `gaussian_fixed`, `gaussian_adaptive`, `correlated`,
+      `tree_aggregation`, `tree_adaptive` and `distributed_noise`.
+    - Robust rules come last: `median`, `trimmed_mean`, `mean_around_median`, `krum`, `multi_krum`,
+      `bulyan`, `minimum_diameter`, `geometric_median`, `centered_clipping`, `monna`, `smea`, `caf`,
+      `dnc`, `flame` and `fools_gold`.
+    - These wrap what follows: `clipping`, `zeroing`, `concat`, `as_weighted`, `local_noise`,
+      `bucketing`, `nearest_neighbor_mixing`, `adaptive_robust_clipping` and `client_momentum`.
+    - So do the compressors: `quantization`, `sign`, `top_k`, `random_k`, `hadamard`, `fourier`,
+      `error_feedback`, `deterministic_discretization` and `stochastic_discretization`.
+    - An adaptive bound is an argument. `quantile` and `private_quantile` stand for `no_noise` and
+      `gaussian` of `PrivateQuantileEstimationProcess`.
+    - A strategy is the first argument of `correlated`: `tree`, `toeplitz`, `blt`,
+      `optimized_toeplitz(bands, total_rounds, error=mean)` or
+      `optimized_blt(buffers, total_rounds, min_separation, max_participations, error=max)`.
+
+    The default `clients_per_round` also fills `expected_clients_per_round`. The commands and
+    `compare` give that default, and also `total_rounds` and their sampler's `min_separation`.
+
     Args:
       spec: The text.
       **defaults: Arguments for each stage that takes them, where the text leaves them out, such

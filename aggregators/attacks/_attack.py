@@ -62,7 +62,11 @@ class Attack(abc.ABC):
         """
 
     def observe(self, view: RoundView) -> dict[str, Any]:
-        """Further arguments of `forge`, by name. It uses intrinsics, and gives server values."""
+        """Further arguments of `forge`, by name. It uses intrinsics, and gives server values.
+
+        For example, it may return `{"largest": fc.federated_max(peaks)}`, where `peaks` is mapped
+        from `view.value`. `forge` can then have a parameter `largest`.
+        """
         return {}
 
     def wrap(
@@ -78,6 +82,12 @@ class Attack(abc.ABC):
         (the inner measurements), `attacker_count`, `honest_count`, `honest_error` (the L2
         distance from the result to the honest mean) and `honest_norm` (that mean's norm). If
         `inner` reports its clients' weights, `attacker_weight` is the attackers' share of them.
+
+        Without honest clients, `honest_error` is 0 unless the result is NaN or Inf. `upload_bits`
+        is that of `inner`, but `fc.communication` also counts the attack's own sums.
+
+        Forged values pass through all of `inner`. To forge what comes out of a step, put that step
+        outside, as in `client_momentum_factory(0.9, attack.wrap(rule, attackers))`.
 
         Args:
           inner: The aggregator under test.
@@ -171,6 +181,9 @@ class Switch(Attack):
     """One of several attacks, picked by the int32 `choice` in the state, which starts at 0.
 
     The aggregator is compiled once for all of them. Every round gathers what any of them needs.
+
+    The sorted indices in the state's `attackers` say who attacks. You may set both fields between
+    rounds.
     """
 
     options: tuple[Attack, ...]

@@ -24,6 +24,9 @@ class Attackers:
     >>> Attackers(["cy"], among=["ann", "bo", "cy"]).indices(3)
     array([2], dtype=int32)
 
+    An index beyond the population is an error wherever the population is known. If you call a
+    process yourself, give `population` to `create`, which a fraction needs in any case.
+
     Args:
       clients: Indices into the population, as in `ClientValues.ids`; or, with `among`, your own
         ids. A float is a `fraction`.

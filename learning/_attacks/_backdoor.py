@@ -33,6 +33,19 @@ class Backdoor(TrainingAttack):
     triggers it is the distributed backdoor of Xie et al. (2020). The data needs the columns `x`
     and `y`, with one class an example.
 
+    One attacker among `n` equal clients replaces their mean with a boost of `n`. Epsilon holds
+    under a backdoor, since each attacker acts alone. With `example_privacy` it covers the honest
+    clients' examples.
+
+    A trigger that needs NumPy also works. It runs on the host, which is slower, and `compare` does
+    not save its runs.
+
+    `compare` also takes the names `backdoor` and `dba`. For images, their trigger is the default
+    `pixel_pattern` at the data's largest value. For a table, it sets the first four features to
+    their largest values. Both names take `target` (0, or a class's name), `fraction`, `boost`,
+    `max_norm`, `first_round`, `last_round`, `value`, `channels_first` and `parts`, which is 4 for
+    `dba`. With `learning_rate`, and optionally `epochs`, the attackers train with their own SGD.
+
     Attributes:
       trigger: `trigger(x)` gives the marked copy of one example's `x`. With a list of them, the
         attackers take one each in turn, and a test example gets them all.

@@ -32,6 +32,12 @@ class TrainingAttack:
 
     Subclass it, and define any of its attributes and methods but `wrap`.
 
+    A `client_step` may be `lambda client: client.replace(epochs=5).train(optax.sgd(0.05))`. It
+    starts from the weights that the attacker received, and replaces only the update. That is
+    `start - end`, even where honest clients send a gradient. The attacker's weight, metrics and
+    kept state come from the algorithm's own training on the poisoned examples. A `client_step` is
+    refused if clients get only a part of the model.
+
     Attributes:
       rounds: In which the attackers act, counted from 1: a `range`, or any whole numbers. In the
         others they are honest. By default they act in all.

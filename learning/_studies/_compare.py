@@ -68,6 +68,22 @@ def compare(
     A seed gives every cell the same initial weights, cohorts and attackers. A run that diverges
     or raises is recorded as that, and the others go on.
 
+    A run is the one that `simulate` makes with that seed. An aggregator's seeds and attacks share
+    one compiled program, so its rounds take longer than in `simulate`. A slow attack, such as a
+    search, gets a program of its own.
+
+    A spec that leaves out `f` gets the number of attackers if all clients take part. Otherwise it
+    gets their mean in a cohort plus two standard deviations, lowered to what Krum allows but never
+    below the mean.
+
+    The best of the `learning_rates` has the highest mean accuracy, and the loss breaks ties. A rate
+    with which a run failed or diverged is a last resort. After the tuning, the grid trains on all
+    of `train`.
+
+    A run in `out` is made again if it failed, was interrupted or has a damaged file. After an
+    upgrade of a library, or if `eval_data` has a function, a saved run's first round is repeated
+    and must agree. Runs that call host code through `jax.pure_callback` are never saved.
+
     Args:
       aggregators: Factories, or specs for `aggregators.from_spec`, in a list or by label in a
         dict. By default, a set of plain, robust, private and compressing ones.

@@ -33,7 +33,19 @@ class Comparison:
 
     @property
     def cells(self) -> list[dict[str, Any]]:
-        """A dict for each aggregator and attack: the rows of `results.csv`, or of a DataFrame."""
+        """A dict for each aggregator and attack: the rows of `results.csv`, or of a DataFrame.
+
+        Every metric has its mean over the seeds, and their sample standard deviation under its name
+        with `_std`. The names are those of a history without `eval/`, unless the name is taken.
+        `worst_accuracy` is the aggregator's lowest accuracy under any attack.
+
+        `error` is the L2 distance from the aggregate to the honest clients' mean, averaged over the
+        rounds and divided by the average norm of that mean. It is infinite if any aggregate was not
+        finite. `attacker_weight` is averaged over the rounds in which someone attacked.
+
+        A backdoor's success is measured on the first data set of `eval_data`. Clients that keep
+        weights of their own are scored with those, attackers included.
+        """
         results = self._results
         return [results.cell(row, attack) for row in results.rows for attack in results.attacks]
 
@@ -69,20 +81,33 @@ class Comparison:
         )
 
     def to_csv(self, table: str = "cells") -> str:
-        """The `cells`, or the `summary`, with all their digits."""
+        """The `cells`, or the `summary`, with all their digits.
+
+        A label that a spreadsheet would read as a formula or a number gets an apostrophe before it.
+        pandas reads the label `nan` as a missing value, unless you pass `keep_default_na=False` and
+        `na_values=[""]` to `read_csv`.
+        """
         if table not in ("cells", "summary"):
             raise ValueError(f"`table` must be 'cells' or 'summary', but got {table!r}.")
         rows = getattr(self, table)
         return as_csv([rows[0], *map(dict.values, rows)])
 
     def to_markdown(self, table: str | None = None) -> str:
-        """One table, such as `"accuracy"` or `"summary"`. By default, all of them and the notes."""
+        """One table, such as `"accuracy"` or `"summary"`. By default, all of them and the notes.
+
+        Each metric has a table of aggregators by attacks, as do `"error"` and `"attacker_weight"`.
+        `"attack/LABEL"` shows the backdoor with that label, `"attack_success"` compares several
+        backdoors, and `"tuning"` has the validation score at each learning rate.
+        """
         notes = "".join(f"- {markdown_text(note)}\n" for note in self._results.notes())
         more = f"\n### Notes\n\n{notes}" if notes and table is None else ""
         return self._formatted(as_markdown, table) + more
 
     def to_latex(self, table: str | None = None) -> str:
-        """One table, such as `"accuracy"` or `"summary"`. By default, all of them."""
+        """One table, such as `"accuracy"` or `"summary"`. By default, all of them.
+
+        The names are those of `to_markdown`. Labels are escaped, and the LaTeX needs no package.
+        """
         return self._formatted(as_latex, table)
 
     def _formatted(self, write: Callable[[Table], str], name: str | None) -> str:
