@@ -108,11 +108,16 @@ def _parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
             _config.add_flag(command)
         add_flags(command)
         command.set_defaults(run=run)
-    text = "Run the same command once in each process."
+    text = "Run the same command once in each process. By default there is only one process."
     flag = commands.choices["train"].add_argument_group("several hosts", text).add_argument
-    flag("--coordinator", type=str, metavar="HOST:PORT", help="where process 0 listens")
-    flag("--num-processes", type=count(10**5), help="how many there are")
-    flag("--process-id", type=integer(), help="this one, from 0")
+    flag(
+        "--coordinator",
+        type=str,
+        metavar="HOST:PORT",
+        help="the address at which process 0 listens",
+    )
+    flag("--num-processes", type=count(10**5), help="how many there are, at most 100,000")
+    flag("--process-id", type=integer(), help="the number of this process, counted from 0")
     return parser, commands.choices
 
 

@@ -103,25 +103,88 @@ def add_algorithm_flags(
     rates: dict[str, Any] = {"nargs": "+", "action": "extend"} if many_rates else {}
     decay = "multiplies that rate after each round (default: 1)"
     flag = parser.add_argument_group("model").add_argument
-    text = f"or FILE.py:NAME (default: {default_model}; for text, char_lstm)"
+    text = (
+        "a built-in model, or FILE.py:NAME for a learning.Model, a PyTorch or Flax module, or "
+        "a function that makes one. The function gets the training set if it needs an "
+        "argument, and no epsilon covers what it takes from that. PyTorch's generator and an "
+        "argument rngs follow --seed, for which the file may run twice (default: "
+        f"{default_model}; for text, char_lstm)"
+    )
     flag("--model", **_name_or_reference(_MODELS), help=text)
-    flag("--hidden", type=count(_MAX_WIDTH), nargs="+", help="the widths of its hidden layers")
-    text = "the labels are numbers and no classes, for a --model of your own"
+    flag(
+        "--hidden",
+        type=count(_MAX_WIDTH),
+        nargs="+",
+        help=(
+            f"the widths of the hidden layers, each at most {_MAX_WIDTH:,} (default: 200 200 for "
+            "mlp, 128 for cnn, 256 256 for char_lstm)"
+        ),
+    )
+    text = "treat the labels as numbers and not as classes, for a --model of your own"
     flag("--regression", action="store_true", help=text)
 
     flag = parser.add_argument_group("algorithm").add_argument
     names = _name_or_reference(dict.fromkeys([*ALGORITHMS, *more_algorithms]))
     names["nargs"] = "+" if more_algorithms else None
-    flag("--algorithm", default="fed_avg", **names, help="or FILE.py:NAME (default: fed_avg)")
-    text = f"of the clients' SGD (default: {default_rate}; for linear_regression, from the data)"
+    flag(
+        "--algorithm",
+        default="fed_avg",
+        **names,
+        help=(
+            "a built-in algorithm, or FILE.py:NAME for a function that is called as fed_avg is: "
+            "with the model, both optimizers, and the keywords aggregator, batch_size and epochs. "
+            "It also gets local_steps, client_weighting, local and example_privacy if you give "
+            "their flags (default: fed_avg)"
+        ),
+    )
+    text = (
+        f"the learning rate of the clients' SGD (default: {default_rate}). For "
+        "linear_regression the default is (1 - momentum) / (2 L), and at most 0.1, where L "
+        "bounds the eigenvalues of x.T @ x / len(x) for any batch. In a private run of train "
+        "or sweep, L is the number of features, which suits only standardized features"
+    )
     flag("--client-lr", type=rate, **rates, help=text)
-    flag("--intercept-lr", type=rate, help="another rate for linear_regression's intercept")
+    flag(
+        "--intercept-lr",
+        type=rate,
+        help=(
+            "a separate rate for linear_regression's intercept (default: 0.1 if the other "
+            "weights' rate is chosen for you, or else that rate)"
+        ),
+    )
     flag("--client-lr-decay", type=factor, help=decay)
-    flag("--client-momentum", type=fraction, help="of that SGD (default: 0, or 0.9 in mime_lite)")
-    flag("--batch-size", default=20, type=count(), help="examples a client step (default: 20)")
-    flag("--epochs", type=count(MAX_EPOCHS), help="passes of a client in a round (default: 1)")
-    flag("--local-steps", type=count(_MAX_STEPS), help="client steps, in place of --epochs")
-    flag("--client-weighting", **one_of(["examples", "uniform"]), help="in the aggregate")
+    flag(
+        "--client-momentum",
+        type=fraction,
+        help="the momentum of the clients' SGD (default: 0, or 0.9 in mime_lite)",
+    )
+    flag(
+        "--batch-size",
+        default=20,
+        type=count(),
+        help="examples in each step of a client (default: 20)",
+    )
+    flag(
+        "--epochs",
+        type=count(MAX_EPOCHS),
+        help=f"a client's passes over its data in a round, at most {MAX_EPOCHS:,} (default: 1)",
+    )
+    flag(
+        "--local-steps",
+        type=count(_MAX_STEPS),
+        help=(
+            f"a client's steps in a round, at most {_MAX_STEPS:,} (default: as many as --epochs "
+            "needs)"
+        ),
+    )
+    flag(
+        "--client-weighting",
+        **one_of(["examples", "uniform"]),
+        help=(
+            "how much each client's update counts (default: examples, if the aggregator takes "
+            "weights)"
+        ),
+    )
     text = "fed_prox's mu (default: 0.01), or ditto's lambda (default: 0.1)"
     flag("--proximal-strength", type=strength, help=text)
     flag("--effective-steps", type=rate, help="fed_nova's tau (default: the cohort's mean)")
@@ -129,41 +192,83 @@ def add_algorithm_flags(
     flag("--buffer-size", type=count(), help="updates in a step of fed_buff (default: 10)")
     text = "fed_buff multiplies an update by (1 + age) to minus this (default: 0.5)"
     flag("--staleness-exponent", type=strength, help=text)
-    text = "embedding tables that travel by rows, with the most that one client touches"
+    text = (
+        "embedding tables of which clients send only the rows that they touch, each with the "
+        "most rows that one client touches (default: none)"
+    )
     flag("--sparse", type=_table_rows, nargs="+", metavar="PATH=ROWS", help=text)
 
     flag = parser.add_argument_group("weights that stay on the clients").add_argument
-    text = f"paths or patterns (default for {', '.join(WITH_HEAD)}: the last layer)"
+    text = (
+        "the paths or patterns of these weights (default: the last layer for fed_per, fed_rep "
+        "and fed_recon, or else none)"
+    )
     flag("--local", type=str, nargs="+", metavar="PATH", help=text)
     passes = count(MAX_EPOCHS)
     flag("--head-epochs", type=passes, help="fed_rep's passes for the head (default: 1)")
-    flag("--personal-epochs", type=passes, help="ditto's for the personal model (default: 1)")
-    flag("--reconstruction-epochs", type=passes, help="fed_recon's to rebuild (default: 1)")
-    flag("--reconstruction-lr", type=rate, help="the rate of those (default: --client-lr)")
+    flag(
+        "--personal-epochs", type=passes, help="ditto's passes for the personal model (default: 1)"
+    )
+    flag(
+        "--reconstruction-epochs",
+        type=passes,
+        help="fed_recon's passes to rebuild the local weights (default: 1)",
+    )
+    flag("--reconstruction-lr", type=rate, help="the rate of those passes (default: --client-lr)")
 
     flag = parser.add_argument_group("server optimizer").add_argument
-    text = "as in Reddi et al. (default: sgd)"
+    text = "as in Reddi et al.; the defaults of its settings are not tuned (default: sgd)"
     flag("--server-optimizer", default="sgd", **one_of(_SERVER_OPTIMIZERS), help=text)
-    text = "(default: 1; 0.01 for adam and yogi; 0.03 for adagrad; at most 0.1 with fed_sgd)"
+    text = (
+        "(default: 1; 0.01 for adam and yogi; 0.03 for adagrad). With fed_sgd the default is "
+        "at most 0.1, and for linear_regression with sgd or momentum it is chosen as that of "
+        "--client-lr is"
+    )
     flag("--server-lr", type=rate, **rates, help=f"its learning rate {text}")
     flag("--server-lr-decay", type=factor, help=decay)
     flag("--server-momentum", type=fraction, help="its momentum, or b1 (default: 0.9; adagrad: 0)")
     flag("--server-b2", type=fraction, help="the decay of adam's and yogi's v (default: 0.99)")
-    flag("--server-tau", type=rate, help="the degree of adaptivity (default: 0.001)")
+    flag(
+        "--server-tau",
+        type=rate,
+        help="the degree of adaptivity of adam, yogi and adagrad (default: 0.001)",
+    )
 
 
 def add_round_flags(parser: argparse.ArgumentParser, seed_text: str) -> Callable[..., Any]:
     """Gives the group's `add_argument`, for a command's own flags."""
     flag = parser.add_argument_group("rounds").add_argument
-    flag("--rounds", default=200, type=count(), help="rounds of training (default: 200)")
-    text = f"cohort size (default: {_DEFAULT_COHORT}, or all if fewer)"
+    flag(
+        "--rounds",
+        default=200,
+        type=count(),
+        help=(
+            f"rounds of training; a command may run at most {_MAX_ROUNDS:,} over all its runs "
+            "(default: 200)"
+        ),
+    )
+    text = (
+        f"the cohort size, or its mean under Poisson sampling (default: {_DEFAULT_COHORT}, or "
+        "all if fewer)"
+    )
     flag("--clients-per-round", type=count(), help=text)
-    text = "of cohorts (default: uniform; if private, poisson or min_separation)"
+    text = (
+        "how cohorts are drawn (default: uniform; poisson with a private aggregator; "
+        "min_separation with --min-separation, with correlated, local or distributed noise, "
+        "and in a private run of fed_buff)"
+    )
     kinds = one_of(["uniform", "poisson", "size_weighted", *_privacy.SAMPLERS])
     flag("--sampling", **kinds, help=text)
-    text = "the chance that a sampled client does not report"
+    text = "the chance that a sampled client does not report (default: 0)"
     flag("--client-dropout", default=0.0, type=fraction, help=text)
-    text = "a stack such as 'clipping(1) | mean', or FILE.py:NAME (default: mean)"
+    text = (
+        "a stack such as 'clipping(1) | mean', outermost first (default: mean). FILE.py:NAME "
+        "names a factory, or a class or function that makes one, alone or as a stage. A stage "
+        "takes numbers in brackets, and its argument inner gets what follows the bar. The "
+        "command fills in its clients_per_round, total_rounds, min_separation, and the "
+        "noise_multiplier of train's --epsilon."
+        " Give a stage its own total_rounds if you may extend the run"
+    )
     flag("--aggregator", type=str, metavar="SPEC", help=text)
     flag("--seed", default=0, type=seed, help=f"{seed_text} (default: 0)")
     return flag

@@ -40,23 +40,44 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     }
     flag = parser.add_argument_group("grid").add_argument
     specs = ", ".join(DEFAULT_AGGREGATORS.values())
-    text = f"stacks such as 'clipping(1) | mean', fl_trust, or FILE.py:NAME (default: {specs})"
+    text = (
+        "stacks such as 'clipping(1) | mean', fl_trust, or FILE.py:NAME as for train's "
+        f"--aggregator; the command also fills in a stage's f (default: {specs})"
+    )
     flag("--aggregators", "--aggregator", **many, help=text)
     names, defaults = ", ".join(ATTACK_NAMES), ", ".join(DEFAULT_ATTACKS.values())
     example = "'backdoor(target=2, boost=10, last_round=20)'"
-    text = f"of {names}, with arguments as in {example}, or FILE.py:NAME (default: {defaults})"
+    text = (
+        f"any of {names}, with arguments as in {example}. FILE.py:NAME names an attack, or a "
+        f"class or function that makes one from the numbers in brackets (default: {defaults})"
+    )
     flag("--attacks", "--attack", **many, help=text)
 
     flag = parser.add_argument_group("runs").add_argument
-    flag("--attackers", type=fraction, help=f"the clients that attack (default: {_ATTACKERS})")
-    flag("--attacker-ids", nargs="+", type=str, metavar="ID", help="or these clients, by their ids")
+    flag(
+        "--attackers",
+        type=fraction,
+        help=f"the share of the clients that attack (default: {_ATTACKERS})",
+    )
+    flag(
+        "--attacker-ids",
+        nargs="+",
+        type=str,
+        metavar="ID",
+        help="the ids of the clients that attack, in place of --attackers",
+    )
     flag(
         "--seeds",
         default=3,
         type=count(_algorithm.MAX_SEEDS),
-        help="runs in each cell (default: 3)",
+        help="runs in each cell, at most 10,000 (default: 3)",
     )
-    flag("--seed", default=0, type=seed, help="the first seed, which also splits the data")
+    flag(
+        "--seed",
+        default=0,
+        type=seed,
+        help="the first seed, which also splits the data (default: 0)",
+    )
     text = f"rounds in each run (default: {ROUNDS}, or 1 with --quick)"
     flag("--rounds", type=count(), help=text)
     flag("--delta", default=1e-5, type=share, help="report epsilon at this delta (default: 1e-5)")
@@ -65,10 +86,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("without training").add_argument
     flag("--quick", action="store_true", help="only aggregate updates, one for each of --clients")
     flag("--size", type=count(), help=f"numbers in each drawn update (default: {SIZE})")
-    flag("--updates", type=Path, metavar="FILE", help="or a .npy file with one row a client")
+    flag(
+        "--updates",
+        type=Path,
+        metavar="FILE",
+        help="a .npy file with one row for each client (default: drawn updates)",
+    )
 
     flag = parser.add_argument_group("output").add_argument
-    text = "a folder for the tables, report.html and the runs, from which a grid resumes"
+    text = (
+        "a folder for the tables, report.html and the runs, from which a grid resumes "
+        "(default: nothing is saved)"
+    )
     flag("--out", type=Path, metavar="DIR", help=text)
     flag("--json", action="store_true", help="print the result as one JSON object")
 
@@ -78,12 +107,23 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     text = f"cohort size (default: {CLIENTS}, or all if fewer)"
     flag("--clients-per-round", type=count(), help=text)
     kinds = one_of(["fixed", "uniform", "poisson", *_privacy.SAMPLERS])
-    flag("--sampling", default="fixed", **kinds, help="how cohorts are drawn (default: fixed)")
+    flag(
+        "--sampling",
+        default="fixed",
+        **kinds,
+        help="how cohorts are drawn; fixed is the same as uniform (default: fixed)",
+    )
     flag("--eval-every", type=count(), help="rounds between evaluations (default: a tenth of all)")
     flag = parser.add_argument_group("tuning and trusted data").add_argument
-    text = "give each aggregator the best of these, on examples held out from the clients"
+    text = (
+        "give each aggregator the best of these rates, on examples held out from the clients "
+        "(default: no tuning)"
+    )
     flag("--learning-rates", type=rate, nargs="+", action="extend", help=text)
-    text = f"taken from the clients for the server of fl_trust (default with it: {_ROOT_EXAMPLES})"
+    text = (
+        f"examples that are taken from the clients for the server (default: {_ROOT_EXAMPLES} "
+        "with fl_trust, or else none)"
+    )
     flag("--root-examples", type=count(), help=text)
     _privacy.add_flags(parser)
     add_data_flags(parser)

@@ -24,7 +24,15 @@ _CHOICES = _algorithm.CHOICES | {"partition": PARTITION_DEFAULTS, "system": _sys
 
 def add_flag(parser: argparse.ArgumentParser) -> None:
     text = "flags from a TOML file or a run's settings.json, which may name code to run"
-    parser.add_argument("--config", type=Path, metavar="FILE", help=f"{text}; flags beside it win")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help=(
+            f"{text}. Flags beside it win. If they replace a run's model, algorithm, server "
+            "optimizer, partition or system, the old one's defaults are dropped"
+        ),
+    )
 
 
 def read(path: Path) -> dict[str, Any]:

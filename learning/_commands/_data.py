@@ -82,40 +82,80 @@ _ONE, _MANY = {"type": str, "metavar": "NAME"}, {"type": _names, "metavar": "A,B
 # Each is the keyword of `load` with the same name.
 _READING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "split": ("the split to read (default: train, or the only one)", _ONE),
-    "client_column": ("the column that says who owns each row", _ONE),
-    "label_column": ("the column to predict (default: y or label)", _ONE),
-    "split_column": ("the column that names each row's split", _ONE),
-    "drop_columns": ("columns to leave out", _MANY),
-    "keep_columns": ("the only features to read", _MANY),
-    "class_columns": ("columns of categories that look like numbers", _MANY),
-    "text_columns": ("columns to keep as text", _MANY),
+    "client_column": ("the column that says who owns each row (default: none)", _ONE),
+    "label_column": (
+        "the column to predict (default: one with a usual name, such as y or label)",
+        _ONE,
+    ),
+    "split_column": ("the column that names each row's split (default: none)", _ONE),
+    "drop_columns": ("columns to leave out (default: none)", _MANY),
+    "keep_columns": ("the only features to read (default: all)", _MANY),
+    "class_columns": ("columns of categories that look like numbers (default: none)", _MANY),
+    "text_columns": ("columns to keep as text (default: none)", _MANY),
     "drop_missing": ("leave out rows that lack a value", {"action": "store_true"}),
     "missing_values": (
-        "further codes for a missing value, in every column or in one",
+        "further codes for a missing value, in every column or in one (default: none)",
         {"type": _codes, "metavar": "CODE,COLUMN=CODE"},
     ),
-    "not_missing": ("texts such as NA that are names here", _MANY),
-    "missing_as_class": ("columns in which a missing value is a class of its own", _MANY),
+    "not_missing": ("texts such as NA that are names here (default: none)", _MANY),
+    "missing_as_class": (
+        "columns in which a missing value is a class of its own (default: none)",
+        _MANY,
+    ),
     "label_map": (
-        "new labels for old ones; * stands for all others",
+        "new labels for old ones, in class order; * stands for all others (default: as read)",
         {"type": _label_map, "metavar": "OLD=NEW,OLD=NEW"},
     ),
-    "column_names": ("the columns of a file without a header", _MANY),
-    "delimiter": ("between cells (default: , ; | or tab)", {"type": _delimiter, "metavar": "C"}),
+    "column_names": ("the columns of a file without a header (default: from the header)", _MANY),
+    "delimiter": (
+        "the text between cells (default: whichever of , ; | and tab fits)",
+        {"type": _delimiter, "metavar": "C"},
+    ),
     "decimal": ("the decimal mark (default: as the numbers show)", {"type": str, "metavar": "C"}),
-    "encoding": ("of a text file (default: utf-8)", _ONE),
-    "skip_rows": ("lines above the header", {"type": integer()}),
+    "encoding": ("the encoding of a text file (default: utf-8)", _ONE),
+    "skip_rows": ("lines above the header (default: a title is recognised)", {"type": integer()}),
     "ignore_quotes": ("read quotes as ordinary characters", {"action": "store_true"}),
 }
 
 
 def add_data_flags(parser: argparse.ArgumentParser) -> None:
     flag, source = parser.add_argument_group("data").add_argument, "NAME_OR_PATH"
-    flag("--data", default="digits", type=str, metavar=source, help="to train on (default: digits)")
-    flag("--test-data", type=str, metavar=source, help="test on this, and not on --data")
-    flag("--test-split", type=str, metavar="NAME", help="the split to test on (default: test)")
-    flag("--test-fraction", type=share, help="to hold out if there is no test split (default: 0.2)")
-    flag("--input-shape", type=_shape, metavar="H,W", help="reshape flat examples, as to 28,28")
+    flag(
+        "--data",
+        default="digits",
+        type=str,
+        metavar=source,
+        help="a built-in name, a file or a folder to train on (default: digits)",
+    )
+    flag(
+        "--test-data",
+        type=str,
+        metavar=source,
+        help="other data to test on (default: a part of --data)",
+    )
+    flag(
+        "--test-split",
+        type=str,
+        metavar="NAME",
+        help=(
+            "the split to test on (default: test; with --test-data, its split train or its only "
+            "one)"
+        ),
+    )
+    flag(
+        "--test-fraction",
+        type=share,
+        help=(
+            "the share of each client's examples to hold out if there is no test split (default: "
+            "0.2)"
+        ),
+    )
+    flag(
+        "--input-shape",
+        type=_shape,
+        metavar="H,W",
+        help="reshape flat examples, for example to 28,28 (default: as stored)",
+    )
     text = "also make features of categories that only test rows have, as sweep and compare do"
     flag("--all-classes", action="store_true", help=text)
     _add_source_flags(parser)
@@ -124,17 +164,25 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
 def add_inspect_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=str, metavar="PATH", help="a name, a file or a folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--seed", default=0, type=seed, help="of a partition")
+    parser.add_argument("--seed", default=0, type=seed, help="the seed of a partition (default: 0)")
     _add_source_flags(parser)
 
 
 def _add_source_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("clients").add_argument
-    text = "how examples are dealt to clients (default: the data's own, or else dirichlet)"
+    text = (
+        "how examples are dealt to clients (default: the partition whose flag you give, or "
+        "else natural, which keeps the data's own clients). To train on data without clients, "
+        "the default is dirichlet, or iid for regression"
+    )
     flag("--partition", type=str, choices=["natural", "iid", *_PARTITIONS], help=text)
     flag("--clients", type=count(), help="clients that a partition makes (default: 50)")
     flag("--alpha", type=positive, help="dirichlet: smaller is more skewed (default: 0.5)")
-    flag("--shards-per-client", type=count(), help="shards: of label-sorted examples (default: 2)")
+    flag(
+        "--shards-per-client",
+        type=count(),
+        help="shards: a client's shards of examples sorted by label (default: 2)",
+    )
     flag("--labels-per-client", type=count(), help="labels: classes of a client (default: 2)")
     flag("--sigma", type=positive, help="lognormal: the spread of the sizes (default: 1)")
     flag = parser.add_argument_group("reading files").add_argument

@@ -17,7 +17,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("if the clients keep weights of their own").add_argument
     text = "the column that names each row's client (default: as in training)"
     flag("--client-column", type=str, metavar="NAME", help=text)
-    flag("--client", type=str, metavar="ID", help="or the client of all the rows")
+    flag(
+        "--client",
+        type=str,
+        metavar="ID",
+        help="one client for all the rows, in place of --client-column",
+    )
     add_new_rows_flags(parser)
 
 

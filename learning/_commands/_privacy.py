@@ -29,11 +29,33 @@ Builder = Callable[[float | None], AggregationFactory]
 def add_flags(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     """Gives the group's `add_argument`, for a command's own flags."""
     flag = parser.add_argument_group("privacy").add_argument
-    text = "the least that a client's rounds differ by; with cyclic_poisson, the groups"
+    text = (
+        "the least gap between two rounds of one client (default with min_separation: as "
+        "large as the population allows, or 1 with fed_buff). cyclic_poisson needs it, as the "
+        "number of its groups"
+    )
     flag("--min-separation", type=count(), help=text)
-    flag("--example-clip", type=rate, help="train by DP-SGD, with this clip on each gradient")
-    flag("--example-noise", type=strength, help="DP-SGD's noise multiplier")
-    text = "a file of random bytes that decides the noise and the cohorts, beside --seed"
+    flag(
+        "--example-clip",
+        type=rate,
+        help=(
+            "train by DP-SGD, with this clip on each example's gradient; it needs --local-steps "
+            "(default: no DP-SGD)"
+        ),
+    )
+    flag(
+        "--example-noise",
+        type=strength,
+        help=(
+            "DP-SGD's noise multiplier (default with train's --epsilon: what each size of client "
+            "needs)"
+        ),
+    )
+    text = (
+        "a file of 16 to 1,024 random bytes, on which the noise and the cohorts then depend. "
+        "The key is never stored, so you need it again to resume (default: only --seed "
+        "decides them)"
+    )
     flag("--secret-key-file", type=Path, metavar="FILE", help=text)
     return flag
 

@@ -43,7 +43,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     _algorithm.add_algorithm_flags(parser, many_rates=True, more_algorithms=[_FINE_TUNING])
     flag = _algorithm.add_round_flags(parser, "the first seed, which also splits the data")
     seeds = count(_algorithm.MAX_SEEDS)
-    flag("--seeds", default=3, type=seeds, help="runs of each pair (default: 3)")
+    flag(
+        "--seeds",
+        default=3,
+        type=seeds,
+        help=(
+            "runs of each combination, at most 10,000; their seeds count up from --seed (default: "
+            "3)"
+        ),
+    )
     text = "rounds between tests (default: only the last; 1 with --target-accuracy)"
     flag("--eval-every", type=count(), help=text)
     _system.add_flags(parser, many=True)
@@ -53,11 +61,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     text = f"each client's passes for --algorithm {_FINE_TUNING}, after fed_avg (default: 1)"
     flag("--personalize-epochs", type=count(_algorithm.MAX_EPOCHS), help=text)
     flag = _privacy.add_flags(parser)
-    flag("--delta", type=share, help="report each run's epsilon at this delta")
+    flag("--delta", type=share, help="report each run's epsilon at this delta (default: no report)")
     flag = parser.add_argument_group("output").add_argument
-    text = "a folder for checkpoints; repeat the command to resume, or to add rounds or seeds"
+    text = (
+        "a folder for checkpoints; repeat the command to resume, or to add rounds or seeds "
+        "(default: nothing is saved)"
+    )
     flag("--out", type=Path, metavar="DIR", help=text)
-    flag("--json", action="store_true", help="print the result as one JSON object")
+    flag(
+        "--json",
+        action="store_true",
+        help=(
+            "print one JSON object, with runs, best, seconds and settings. A combination with a "
+            "run that is not finite is never the best"
+        ),
+    )
 
 
 def sweep(settings: argparse.Namespace) -> None:

@@ -22,18 +22,42 @@ def add_flags(parser: argparse.ArgumentParser, *, many: bool = False) -> None:
     """`many` makes --over-selection a list, for a command that compares its values."""
     lists: dict[str, Any] = {"nargs": "+", "action": "extend"} if many else {}
     flag = parser.add_argument_group("simulated clock").add_argument
-    text = f"the clients' speeds and hours: {_READY_MADE}, or FILE.py:NAME"
+    text = (
+        f"the clients' speeds and hours: {_READY_MADE}, or FILE.py:NAME for a learning.System "
+        "or a function of the training set that makes one (default: no clock)"
+    )
     flag("--system", type=one_of([_READY_MADE])["type"], metavar="NAME", help=text)
-    flag("--median-duration", type=positive, help="the median client's seconds (default: 60)")
-    text = "the deviation of the durations' logarithm (default: 1)"
+    flag(
+        "--median-duration",
+        type=positive,
+        help="log_normal: the median client's seconds (default: 60)",
+    )
+    text = "log_normal: the standard deviation of the durations' logarithm (default: 1)"
     flag("--duration-sigma", type=strength, help=text)
-    text = "the share of the day for which a client is available (default: 0.5)"
+    text = "log_normal: the share of the day for which a client is available (default: 0.5)"
     flag("--online", type=factor, help=text)
-    flag("--deadline", type=positive, help="the most seconds that a client is given")
-    flag("--stragglers", **one_of(STRAGGLERS), help="what becomes of late clients (default: drop)")
-    text = "invite so many times --clients-per-round, and count the first to finish"
+    flag(
+        "--deadline",
+        type=positive,
+        help="the most seconds that a client is given (default: the system's; none for log_normal)",
+    )
+    flag(
+        "--stragglers",
+        **one_of(STRAGGLERS),
+        help=(
+            "a late client is dropped, is dropped after the round has waited until the deadline, "
+            "or sends partial work (default: the system's; drop for log_normal)"
+        ),
+    )
+    text = (
+        "invite so many times --clients-per-round, and count the first to finish (default: "
+        "the system's; 1 for log_normal)"
+    )
     flag("--over-selection", type=positive, **lists, help=text)
-    text = "report the simulated time at which a test first reaches this accuracy"
+    text = (
+        "report the simulated time at which a test first reaches this accuracy, such as 0.9 "
+        "(default: no target)"
+    )
     flag("--target-accuracy", type=factor, help=text)
 
 

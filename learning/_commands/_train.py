@@ -64,18 +64,36 @@ _NOT_COVERED = "This epsilon does not cover the baselines, or the runs that leav
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_data_flags(parser)
     _algorithm.add_algorithm_flags(parser)
-    flag = _algorithm.add_round_flags(parser, "fixes all randomness")
-    flag("--eval-every", default=10, type=count(), help="rounds between tests (default: 10)")
-    flag("--patience", type=count(), help="stop after so many tests without a better result")
+    flag = _algorithm.add_round_flags(
+        parser, "fixes the split, the partition, the weights, the cohorts and any noise"
+    )
+    flag(
+        "--eval-every",
+        default=10,
+        type=count(),
+        help="rounds between tests; the last round is always tested (default: 10)",
+    )
+    flag(
+        "--patience",
+        type=count(),
+        help="stop after so many tests without a better result (default: never)",
+    )
     metrics = one_of(["loss", "accuracy", "auc", "average_precision"])
     flag("--stop-on", **metrics, help="the test metric that --patience watches (default: loss)")
 
     _system.add_flags(parser)
 
     flag = parser.add_argument_group("after the last round").add_argument
-    text = "report each test client's metrics, their mean and their worst decile"
+    text = (
+        "report the mean and the worst decile over the test clients, and with --json each "
+        "client's metrics. Under a partition the test examples are dealt to new clients, "
+        "unless the clients keep weights of their own"
+    )
     flag("--eval-clients", action="store_true", help=text)
-    text = "fine-tune on half of each test client for so many epochs, and test on the rest"
+    text = (
+        "fine-tune on half of each test client for so many epochs, and test on the rest. It "
+        "uses --batch-size and the clients' SGD without its decay (default: no fine-tuning)"
+    )
     flag("--personalize-epochs", type=count(_algorithm.MAX_EPOCHS), help=text)
     text = "also train each client alone and all data pooled, and report all three by client"
     flag("--baselines", action="store_true", help=text)
@@ -83,16 +101,48 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--leave-one-site-out", action="store_true", help=text)
 
     flag = _privacy.add_flags(parser)
-    flag("--epsilon", type=positive, help="train privately, within this budget")
-    flag("--delta", type=share, help=f"report epsilon at this delta (with --epsilon: {_DELTA})")
+    flag(
+        "--epsilon",
+        type=positive,
+        help=(
+            "train privately, within this budget (default: no budget). The noise is chosen to "
+            f"spend it in --rounds, and --aggregator defaults to {_PRIVATE_SPEC} unless you give "
+            "--example-clip. If you give the noise yourself, the run stops before it passes the "
+            "budget. So may a run whose own aggregator is not Gaussian"
+        ),
+    )
+    flag(
+        "--delta",
+        type=share,
+        help=f"report epsilon at this delta (default: {_DELTA} with --epsilon, or else no report)",
+    )
 
     flag = parser.add_argument_group("output").add_argument
-    text = "a folder for logs, settings and checkpoints; repeat the command to resume"
+    text = (
+        "a folder for history.csv, history.jsonl, settings.json, checkpoints and what predict "
+        "needs; repeat the command to resume (default: nothing is saved)"
+    )
     flag("--out", type=Path, metavar="DIR", help=text)
-    flag("--allow-changes", action="store_true", help="resume even if the settings have changed")
-    flag("--checkpoint-every", type=count(), help="rounds between saves (default: by the clock)")
-    flag("--tensorboard", action="store_true", help="also log for TensorBoard")
-    flag("--json", action="store_true", help="print the result as one JSON object")
+    flag(
+        "--allow-changes",
+        action="store_true",
+        help="resume even if the settings or your code have changed; no epsilon is given then",
+    )
+    flag(
+        "--checkpoint-every",
+        type=count(),
+        help="rounds between checkpoints (default: about every 10 seconds)",
+    )
+    flag("--tensorboard", action="store_true", help="also write TensorBoard events to --out")
+    flag(
+        "--json",
+        action="store_true",
+        help=(
+            "print one JSON object and no progress bar. It has rounds, seconds, devices, "
+            "settings, the last round's eval and train, and any reports that you ask for. A "
+            "metric that is not finite is null"
+        ),
+    )
 
 
 def train(settings: argparse.Namespace) -> None:

@@ -59,14 +59,22 @@ def evaluate(
 
     With two classes there are also `auc` and `average_precision`, which are NaN if `data` has only
     one of them. That is so if the model predicts one or two logits, and every `y` is 0 or 1.
+    Both are exact, and rank the logits, so probabilities that round to 0 or 1 make no ties. A
+    metric of the model's with the same name takes their place.
+
+    Large clients are cut into pieces of about 2,048 examples, so that they use every device. For
+    the AUC, the score of every example is kept and sorted on the host.
+
+    Each call traces the model, so it runs the model's code as it is now. It compiles only if the
+    trace differs from those of the last eight programs, or if the model calls back into Python.
 
     Args:
       model: Its `eval_loss` is used, if it has one.
       weights: `ModelWeights`, or the parameters of a model that has no other state.
       data: A data set, in which every example counts once, whichever client holds it. Or a
         central one, as a mapping of columns.
-      batch_size: By default, one that suits the clients' sizes. No batch is padded beyond the
-        largest client.
+      batch_size: By default up to 256, and fewer if the clients are small. No batch is padded
+        beyond the largest client.
       seed: For a model or a broadcaster that draws random numbers.
       broadcaster: Sends the weights to the clients, from its initial state. Its measurements
         become the metric `broadcaster`. By default the weights are sent as they are.

@@ -53,6 +53,10 @@ def evaluate_personalization(
 ) -> Personalization:
     """Each client fine-tunes its own copy of the model on some examples, and tests on the rest.
 
+    A client with one example is not tested, unless you give `test_data`. If fine-tuning diverges
+    there is a warning, and those clients count as they are. Each call compiles anew, and each
+    client must fit on a device.
+
     Args:
       model: As for `evaluate`.
       weights: Where every client starts.

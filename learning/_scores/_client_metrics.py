@@ -31,7 +31,8 @@ class ClientMetrics:
 
     A client has no value for a metric if it has no examples, or if that metric's denominator is 0.
     It is then NaN in `per_client`, and is left out of the summaries. The same holds for the `auc`
-    and the `average_precision` of a client that has only one class.
+    and the `average_precision` of a client that has only one class. A client whose loss really is
+    NaN is not left out, and makes the summaries NaN.
 
     Attributes:
       pooled: Over all the examples, so that large clients count for more. With `num_examples`.
