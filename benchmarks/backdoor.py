@@ -2,7 +2,7 @@
 
     python benchmarks/backdoor.py path/to/mnist [--out DIR] [--rules mean median]
 
-It prints the table of docs/backdoors.md. It exits with 1 unless, against the mean, attack success
+It prints its table in docs/results.md. It exits with 1 unless, against the mean, attack success
 is over 90% and the clean accuracy falls by under 2 points, when the attackers leave and at the end.
 """
 

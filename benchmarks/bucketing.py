@@ -4,7 +4,7 @@
     python benchmarks/bucketing.py path/to/mnist --rules median krum --attacks ipm alie
 
 The settings and the published accuracies are from the authors' code and results, at
-github.com/epfml/byzantine-robust-noniid-optimizer. docs/robustness.md lists where we differ.
+github.com/epfml/byzantine-robust-noniid-optimizer. docs/results.md lists where we differ.
 """
 
 import argparse

@@ -110,7 +110,7 @@ class Executor(BaseExecutor):
     value.
 
     Attributes:
-      chunk_size: How many clients are `vmap`ped together; 1 runs them one after another. By
+      chunk_size: How many clients share one `vmap`; 1 runs them one after another. By
         default, a width that suits the backend and the size of a client's work.
       devices: The devices that share the chunks, or how many of this process's to use. By
         default, all the devices of all processes.

@@ -165,7 +165,7 @@ def sweep(
         aggregator's spec, or be a privacy budget.
       seeds: Each fixes a run's initial weights, cohorts and other randomness.
       delta: Puts `epsilon` in each history. It holds for that run alone, and not for the sweep.
-      runs_at_once: How many runs of one seed are `vmap`ped together; 1 runs them one after
+      runs_at_once: How many runs of one seed share one `vmap`; 1 runs them one after
         another. By default, as many as is faster for the model's size.
       checkpoint_dir: A folder with a subfolder of checkpoints for each seed and batch of runs. The
         same call goes on from there, also with more rounds or seeds. Any other is refused.
