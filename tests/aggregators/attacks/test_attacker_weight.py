@@ -68,7 +68,6 @@ class NearZero(aggregators.AggregationFactory):
         (NearZero(), 1 / 3),
         (aggregators.nearest_neighbor_mixing_factory(1, NearZero()), 1 / 4),
     ],
-    ids=str,
 )
 @pytest.mark.slow
 def test_the_share_is_that_of_the_weights_in_the_result(rule, share):

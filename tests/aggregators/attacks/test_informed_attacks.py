@@ -55,7 +55,7 @@ def test_min_max_and_min_sum_on_a_rectangle(attack, expected):
     np.testing.assert_allclose(sent(attack, RECTANGLE), [expected] * 2, atol=1e-5)
 
 
-@pytest.mark.parametrize(("attack", "total"), [(ALL[0], np.max), (ALL[1], np.sum)], ids=str)
+@pytest.mark.parametrize(("attack", "total"), [(ALL[0], np.max), (ALL[1], np.sum)])
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
 @pytest.mark.slow
 def test_the_attackers_use_up_their_bound_exactly(attack, total, scale):
