@@ -13,7 +13,7 @@ myst_heading_anchors = 3
 default_role = "literal"  # Docstrings mark code as Markdown does.
 autodoc_default_options = {"members": True}
 autodoc_typehints, autodoc_preserve_defaults = "none", True
-napoleon_use_ivar = True
+napoleon_use_ivar = python_use_unqualified_type_names = True
 add_module_names, toc_object_entries_show_parents = False, "hide"
 
 FLAGS = "<!-- The site lists every flag here. -->"
