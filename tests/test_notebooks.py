@@ -71,8 +71,9 @@ def test_the_new_aggregator_withstands_an_attack_that_ruins_the_mean(execute):
     variables, displayed = execute("3_aggregator.ipynb")
     np.testing.assert_allclose(variables["output"].result, [0.1 / 3, 0.1], rtol=1e-6)
     cells = variables["comparison"]
-    assert cells["voting", "scaling(-10)"]["accuracy"] > 0.6
-    assert cells["mean", "scaling(-10)"]["accuracy"] < 0.3 < 0.8 < cells["mean", "none"]["accuracy"]
+    assert cells["voting", "scaling"]["accuracy"] > 0.6
+    assert cells["mean", "scaling"]["accuracy"] < 0.3 < 0.8 < cells["mean", "none"]["accuracy"]
+    assert cells["mean", "backdoor"]["attack_success"] > 0.9
     assert "voting_factory(0.1, …)" in displayed and "<svg" in displayed
 
 

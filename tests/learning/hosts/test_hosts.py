@@ -61,7 +61,7 @@ def found(folder):
 def test_two_processes_give_the_weights_of_one(found, one_device):
     alone = runpy.run_path(WORKER)["trained"]()
     assert found[0]["trained"] == found[1]["trained"]
-    assert list(alone) == ["fed_avg", "private", "median", "scaffold", "sharded"]
+    assert list(alone) == ["fed_avg", "private", "median", "scaffold", "fed_buff", "sharded"]
     for name, weights in alone.items():
         np.testing.assert_allclose(found[0]["trained"][name], weights, 1e-5, 1e-6, err_msg=name)
 
