@@ -92,7 +92,8 @@ class _FLTrust(AggregationFactory):
         if not (trainable := fc.type_of(shapes.trainable)).is_assignable_from(value_type):
             raise TypeError(
                 f"fl_trust needs updates like its model's trainable weights, {trainable!s:.300}, "
-                f"but got {value_type!s:.300}."
+                f"but got {value_type!s:.300}. Its server trains the whole model, so no weight "
+                "may be `local`."
             )
 
         def first_state() -> Any:

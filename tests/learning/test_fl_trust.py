@@ -150,3 +150,10 @@ def test_root_examples_that_cannot_be_trained_on_and_updates_of_another_model_ar
         defence = fl_trust(MEAN, {"x": np.float32([[np.nan, 0]])}, optax.sgd(1.0))
     with pytest.raises(TypeError, match=r"trainable weights, float32\[2\], but got float32\[3\]"):
         defence.create("float32[3]")
+
+
+def test_local_weights_are_named_as_the_cause_of_a_refusal():
+    model, sgd = learning.models.linear(2, 2), optax.sgd(0.1)
+    defence = fl_trust(model, {"x": np.ones((1, 2), np.float32), "y": np.int32([0])}, sgd)
+    with pytest.raises(TypeError, match="no weight may be `local`"):
+        learning.fed_avg(model, sgd, local="*b", aggregator=defence).for_population(3)
