@@ -16,7 +16,7 @@ from fedjax_core._util._checks import check_integer
 from .._factory import factory_class
 from ._coordinatewise import mean_around_median, sort_columns
 from ._rows import Combined, Rows, matmul, over_blocks, row_sums
-from ._server import FaultTolerant, Rule, pairwise_bytes
+from ._server import FaultTolerant, Pairwise, Rule
 
 # A centre is replaced if it is further from a majority than 4 times that majority's radius.
 _MOST_SQUARED_OFFSET = 16
@@ -104,11 +104,8 @@ def _offset_products(values: Array, centre: Array, scale: Array) -> Array:
     return over_blocks(add, jnp.zeros((values.shape[0],) * 2, values.dtype), values)
 
 
-class ByDistance(FaultTolerant, Rule):
-    """Also holds the distances between all clients."""
-
-    def _bytes_held(self, slots: int, row_bytes: int) -> int:
-        return super()._bytes_held(slots, row_bytes) + pairwise_bytes(slots)
+class ByDistance(Pairwise, FaultTolerant, Rule):
+    """Judges the clients by the distances between them."""
 
 
 class BySearch(ByDistance):

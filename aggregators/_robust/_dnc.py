@@ -15,12 +15,12 @@ from fedjax_core._util._checks import check_between, check_count
 from .._factory import factory_class
 from .._settings import check_seed, server_key
 from ._rows import Layout, Rows
-from ._server import Applied, Collected, FaultTolerant, ServerStep, applied, pairwise_bytes
+from ._server import Applied, Collected, FaultTolerant, Pairwise, ServerStep, applied
 from ._spectrum import measurable, outlier_scores
 
 
 @factory_class
-class DnCFactory(FaultTolerant):
+class DnCFactory(Pairwise, FaultTolerant):
     """The mean without the outliers in the main direction (Shejwalkar and Houmansadr, 2021).
 
     Each iteration draws coordinates, scores the clients by their squared offsets along the
@@ -53,9 +53,6 @@ class DnCFactory(FaultTolerant):
     @property
     def _least_clients(self) -> int:
         return max(super()._least_clients, int(self.iterations) * self._rejected + 1)
-
-    def _bytes_held(self, slots: int, row_bytes: int) -> int:
-        return super()._bytes_held(slots, row_bytes) + pairwise_bytes(slots)
 
     def _server_step(self, layout: Layout, weight_type: Any, population: int | None) -> ServerStep:
         def apply(key: Array, cohort: Collected) -> Applied:

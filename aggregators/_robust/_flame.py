@@ -17,11 +17,11 @@ from .._settings import check_seed, server_key
 from ..privacy import normal_noise
 from ._products import Products, cosine_distances, inner_products
 from ._rows import Combined, Layout, Rows, saturated, shares
-from ._server import Applied, Collected, ServerFactory, ServerStep, applied, pairwise_bytes
+from ._server import Applied, Collected, Pairwise, ServerStep, applied
 
 
 @factory_class
-class FLAMEFactory(ServerFactory):
+class FLAMEFactory(Pairwise):
     """The mean of the majority's cluster, clipped and with noise (Nguyen et al., 2022).
 
     It admits the first cluster that holds more than half of the clients, as their models are linked
@@ -47,9 +47,6 @@ class FLAMEFactory(ServerFactory):
         check_float32(noise=self.noise)
         check_flags(cluster_updates=self.cluster_updates)
         check_seed(self.seed)
-
-    def _bytes_held(self, slots: int, row_bytes: int) -> int:
-        return super()._bytes_held(slots, row_bytes) + pairwise_bytes(slots)
 
     def _server_step(self, layout: Layout, weight_type: Any, population: int | None) -> ServerStep:
         def initialize() -> Any:

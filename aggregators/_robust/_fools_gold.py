@@ -14,14 +14,14 @@ from .._factory import factory_class, result_type
 from .._value_types import check_table_fits
 from ._products import cosine_distances, inner_products
 from ._rows import Layout, Rows, saturated
-from ._server import Applied, Collected, ServerFactory, ServerStep, applied, pairwise_bytes
+from ._server import Applied, Collected, Pairwise, ServerStep, applied
 
 # Histories this close point the same way, and what tells them apart is rounding.
 _SAME_DIRECTION = 1e-6
 
 
 @factory_class
-class FoolsGoldFactory(ServerFactory):
+class FoolsGoldFactory(Pairwise):
     """Weighs down clients whose updates have added up to similar directions (Fung et al., 2020).
 
     Each client gets a weight from 0 to 1, and the weighted sum is divided by the number of clients.
@@ -41,9 +41,6 @@ class FoolsGoldFactory(ServerFactory):
     def __post_init__(self) -> None:
         check_above_zero(confidence=self.confidence)
         check_float32(confidence=self.confidence)
-
-    def _bytes_held(self, slots: int, row_bytes: int) -> int:
-        return super()._bytes_held(slots, row_bytes) + pairwise_bytes(slots)
 
     def _server_step(self, layout: Layout, weight_type: Any, population: int | None) -> ServerStep:
         if population is None:

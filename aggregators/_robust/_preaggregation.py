@@ -29,10 +29,10 @@ from ._server import (
     Applied,
     Collected,
     FaultTolerant,
+    Pairwise,
     ServerFactory,
     ServerStep,
     measured,
-    pairwise_bytes,
 )
 
 _MOST_UNROLLED = 8
@@ -234,10 +234,7 @@ class _AgainstMinority(FaultTolerant, Preaggregation):
         check_is_factory("inner", self.inner)
 
 
-class _Mixing(_AgainstMinority):
-    def _bytes_held(self, slots: int, row_bytes: int) -> int:
-        return super()._bytes_held(slots, row_bytes) + pairwise_bytes(slots)
-
+class _Mixing(Pairwise, _AgainstMinority):
     def _around(self, inner: ServerStep) -> ServerStep:
         def apply(state: Any, cohort: Collected) -> Applied:
             mixed, parts = _mixed(cohort.rows, self.f)

@@ -147,6 +147,13 @@ class ServerFactory(AggregationFactory):
             )
 
 
+class Pairwise(ServerFactory):
+    """Also holds the distances between all clients, their order, and the work of sorting them."""
+
+    def _bytes_held(self, slots: int, row_bytes: int) -> int:
+        return super()._bytes_held(slots, row_bytes) + 24 * slots**2
+
+
 class FaultTolerant(ServerFactory):
     """Is told how many clients may be faulty."""
 
@@ -194,11 +201,6 @@ def applied(state: Any, combined: Combined, rows: Rows, layout: Layout, **more: 
 
 def measured(rows: Rows, **first: ArrayTree) -> OrderedDict[str, Any]:
     return OrderedDict(**first, non_finite_count=rows.non_finite_count)
-
-
-def pairwise_bytes(slots: int) -> int:
-    """The distances between all clients, their order, and the work of sorting them."""
-    return 24 * slots**2
 
 
 def _one_empty_slot(column: Array) -> Array:
