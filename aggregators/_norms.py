@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from chex import ArrayTree
 from jax import Array
 
-from fedjax_core._util._trees import widen
+from fedjax_core._util._trees import scale_into_range, widen
 
 
 def extremes(value: ArrayTree) -> tuple[Array, Array]:
@@ -90,16 +90,6 @@ def _total(terms: list[Array]) -> Array:
     """The sum of scalars that are not negative, in a kernel of its own."""
     # Without `abs`, XLA turns this into a chain, and copies that into each kernel that reads it.
     return jnp.sum(jnp.abs(jnp.stack([jnp.float32(0), *terms])))
-
-
-def scale_into_range(squares: Array) -> Array:
-    """A power of two for the entries whose sum of squares this is. It is 1 if the sum is sound."""
-    limits = jnp.finfo(squares.dtype)
-    step = 2.0 ** (limits.maxexp * 3 // 4)
-    is_tiny = squares < limits.tiny / limits.eps**2
-    return jnp.where(jnp.isinf(squares), 1 / step, jnp.where(is_tiny, step, 1)).astype(
-        squares.dtype
-    )
 
 
 @jax.jit

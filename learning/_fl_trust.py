@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 import fedjax_core as fc
 from fedjax_core._util._checks import check_optimizer
-from fedjax_core._util._trees import any_key, cast_like, widen
+from fedjax_core._util._trees import any_key, cast_like, scale_into_range, widen
 from fedjax_core.aggregators import AggregationFactory, ServerModel, SumFactory, report_weights
 
 from ._evaluation import check_eval_data
@@ -161,8 +161,7 @@ def _direction(update: ArrayTree, other: ArrayTree) -> tuple[ArrayTree, Array, A
         return _dot(scaled, scaled), _dot(scaled, other)
 
     plain = products(1.0)
-    # This power of two brings the squares of a huge or a tiny update into range.
-    scale = jnp.where(jnp.isinf(plain[0]), 2.0**-96, jnp.where(plain[0] < 1e-24, 2.0**96, 1))
+    scale = scale_into_range(plain[0])
     squares, along = jax.lax.cond(scale == 1, lambda: plain, lambda: products(scale))
     length, is_finite = jnp.sqrt(squares), jnp.isfinite(squares)
 

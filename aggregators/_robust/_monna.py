@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fedjax_core._util._checks import check_integer
+from fedjax_core._util._trees import scale_into_range
 
 from .._factory import factory_class
-from .._norms import scale_into_range
 from ._rows import Layout, Rows, row_sums, saturated
 from ._server import Applied, Collected, FaultTolerant, ServerStep, applied
 

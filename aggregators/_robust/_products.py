@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._norms import scale_into_range
+from fedjax_core._util._trees import scale_into_range
+
 from ._rows import matmul, over_blocks
 
 

@@ -81,3 +81,13 @@ def _is_finite(x: Array) -> Array:
     axes = tuple(range(x.ndim))
     above, below = jax.lax.reduce((x > -jnp.inf, x < jnp.inf), (True, True), both, axes)
     return above & below
+
+
+def scale_into_range(squares: Array) -> Array:
+    """A power of two for the entries whose sum of squares this is. It is 1 if the sum is sound."""
+    limits = jnp.finfo(squares.dtype)
+    step = 2.0 ** (limits.maxexp * 3 // 4)
+    is_tiny = squares < limits.tiny / limits.eps**2
+    return jnp.where(jnp.isinf(squares), 1 / step, jnp.where(is_tiny, step, 1)).astype(
+        squares.dtype
+    )
