@@ -1,6 +1,5 @@
 """Predictions for new rows of a table, from the folder of a run."""
 
-import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,7 @@ from fedjax_core._util._tracebacks import user_frames
 
 from ..data import Preprocessing
 from ..data._display import listing
-from ..data._fitted import _LAYOUT_OPTIONS
-from ..data._header import NoHeader
-from ..data._load import printable_errors, read
+from ..data._load import printable_errors
 from ..data._sources import TEXT_FILE_OPTIONS, Options
 from ._checkpoints import Checkpoint, CheckpointFolder
 from ._predictor import PREDICTOR, PREPROCESSING, Predictor
@@ -109,16 +106,11 @@ def _clients_in(
     )
     if column is None:
         raise ValueError(advice)
-    given = {x: keywords[x] for x in TEXT_FILE_OPTIONS if keywords.get(x) is not None}
-    layout = {x: preprocessing.reading[x] for x in _LAYOUT_OPTIONS if x in preprocessing.reading}
+    given = {x: keywords.get(x) for x in TEXT_FILE_OPTIONS}
     ids = _ids(checkpoint)
-    options = Options(keep_columns=[column], classes={column: ids}, not_missing=ids, **given)
-    options.allows_new_classes = options.is_new_rows = True
+    options = Options(keep_columns=[column], classes={column: ids}, not_missing=ids)
     try:
-        try:
-            table = read(rows, options)
-        except NoHeader:
-            table = read(rows, dataclasses.replace(options, **layout | given))
+        table = preprocessing._new_rows(rows, options, given)
     except ValueError as error:
         raise ValueError(f"{error} {advice}") from None
     ((name, codes),) = table.columns.items()

@@ -26,6 +26,7 @@ from ._partitions import check_dataset
 from ._preprocessing import moments, stacked
 from ._sources import (
     ANY,
+    LAYOUT_OPTIONS,
     TEXT_FILE_OPTIONS,
     VALUE_OPTIONS,
     Options,
@@ -38,7 +39,6 @@ from ._storage import blocks
 
 IMPUTATION = "the means and most common classes that fill in missing values"
 _FORMAT, _VERSION = "fedjax-core preprocessing", 1
-_LAYOUT_OPTIONS = "column_names", "delimiter", "decimal"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -166,25 +166,31 @@ class Preprocessing:
         """
         if unknown := keywords.keys() - {"keep_missing", *TEXT_FILE_OPTIONS}:
             raise TypeError(f"read takes `keep_missing` and {TEXT_FILE_OPTIONS}, not {unknown}.")
-        keywords = {name: value for name, value in keywords.items() if value is not None}
         rules = {name: self.reading[name] for name in VALUE_OPTIONS if name in self.reading}
-        layout = {name: self.reading[name] for name in _LAYOUT_OPTIONS if name in self.reading}
         classes = {name: names for name, names in self.classes.items() if name != "y"}
-        options = Options(keep_columns=self.columns, classes=classes, **rules | keywords)
-        options.allows_new_classes = options.is_new_rows = True
+        options = Options(keep_columns=self.columns, classes=classes, **rules)
         with printable_errors():
-            try:
-                contents = read(source, options)._contents
-            except NoHeader:
-                if "column_names" not in layout:
-                    raise
-                contents = read(source, dataclasses.replace(options, **layout | keywords))._contents
+            contents = self._new_rows(source, options, keywords)._contents
             where = source_name(source)
             own = {n: find_column(n, contents.columns, "columns", where) for n in self.columns}
             lists = {n: contents.classes[own[n]] for n in own if n in classes}
             x, names = stacked({n: contents.columns[own[n]][:] for n in own}, lists, where)
             new = dataclasses.replace(contents, columns={}, classes=lists, feature_names=names)
             return self._features(x, new, where)
+
+    def _new_rows(
+        self, source: Any, options: Options, keywords: Mapping[str, Any]
+    ) -> FederatedDataset:
+        """The table as it is read. Without a header, it has the training file's layout."""
+        given = {name: value for name, value in keywords.items() if value is not None}
+        layout = {name: self.reading[name] for name in LAYOUT_OPTIONS if name in self.reading}
+        options = dataclasses.replace(options, allows_new_classes=True, is_new_rows=True, **given)
+        try:
+            return read(source, options)
+        except NoHeader:
+            if "column_names" not in layout:
+                raise
+            return read(source, dataclasses.replace(options, **layout | given))
 
     def _features(self, x: np.ndarray, contents: Contents, source: str) -> np.ndarray:
         """`x` with our features in place of those of `contents`, filled in and scaled."""
@@ -298,7 +304,7 @@ def _owners(table: Contents | Preprocessing) -> dict[str, str]:
 
 def _rules(reading: Mapping[str, Any], columns: list[str]) -> dict[str, Any]:
     """What holds for new rows, which have these columns and perhaps no others."""
-    rules = {name: reading[name] for name in (*VALUE_OPTIONS, *_LAYOUT_OPTIONS) if name in reading}
+    rules = {name: reading[name] for name in (*VALUE_OPTIONS, *LAYOUT_OPTIONS) if name in reading}
     if codes := rules.get("missing_values"):
         rules["missing_values"] = {n: codes[n] for n in codes if n == ANY or matching([n], columns)}
     if "missing_as_class" in rules:

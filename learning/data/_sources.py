@@ -31,6 +31,8 @@ TEXT_FILE_OPTIONS = (
 )
 # These say what a table's values mean, and so hold for new rows too.
 VALUE_OPTIONS = ("keep_missing", "missing_values", "not_missing", "missing_as_class")
+# New rows are read with these only if their file has no header.
+LAYOUT_OPTIONS = ("column_names", "delimiter", "decimal")
 TABLE_OPTIONS = (
     "split_column",
     "class_columns",

@@ -28,6 +28,7 @@ from ._contents import CLASS_LISTS, Contents
 from ._display import listing
 from ._sources import (
     ANY,
+    LAYOUT_OPTIONS,
     VALUE_OPTIONS,
     Options,
     check_unpacked,
@@ -84,7 +85,7 @@ class Table:
 
         self._classes = {n: classes(n) for n, role in self._roles.items() if role == "classes"}
         self._may_have_gaps = may_have_gaps(first.table, options)
-        kept = *VALUE_OPTIONS, "column_names", "delimiter", "decimal"
+        kept = *VALUE_OPTIONS, *LAYOUT_OPTIONS
         self._reading = {name: value for name in kept if (value := getattr(options, name))}
         self._reading["given_classes"] = list(given)
         self._ids = {n: Names() for n, role in self._roles.items() if role in ("client", "split")}
